@@ -1,0 +1,1 @@
+"""What chooses actions: the actor-critic trained in imagination, MPC and the random baseline."""

@@ -1,0 +1,58 @@
+"""A task's reward, learned by a head on latent states that it cannot change."""
+
+import torch
+from torch import Tensor
+
+from planners.objectives.base import Objective, Transitions
+from worldmodel.model.learner import Metrics, Replayed
+from worldmodel.model.world import WorldModel
+from worldmodel.nn.copies import frozen_view
+from worldmodel.nn.layers import MLP
+from worldmodel.nn.optimiser import Soap
+
+LEARNING_RATE = 3e-3
+
+
+class TaskReward(Objective):
+    """One head for each of M rewards. A state's h holds the action that led into it, so heads see that too."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(self, model: WorldModel, units: int, members: int = 1) -> None:
+        super().__init__()
+        self.head = MLP(model.latent_size, units, 2, 1, members, output_gain=0).to(model.device)
+        self._frozen = frozen_view(self.head).forward
+        self.optimiser = Soap(self.head.parameters(), LEARNING_RATE, clip=1)
+        self.register_buffer("offset", torch.zeros(members, 1, device=model.device))
+        self.register_buffer("scale", torch.full((members, 1), 1e-30, device=model.device))
+
+    def calibrate(self, rewards: Tensor, terminates: bool) -> None:
+        """Bring rewards [M, N] to unit scale. Where episodes terminate, a shift would change the task."""
+        rewards = rewards.double()
+        offset = torch.zeros_like(self.offset) if terminates else rewards.mean(1, keepdim=True)
+        centred = rewards - offset
+        # Between the typical size, which inflates rare rewards, and the largest, which outliers set.
+        scale = (centred.square().mean(1).sqrt() * centred.abs().amax(1) * 2).sqrt().unsqueeze(1)
+        self.offset.copy_(offset)
+        self.scale.copy_(torch.where(scale > 1e-30, scale, 1))
+
+    def fit(self, latent: Tensor, rewards: Tensor) -> Tensor:
+        """One step on states [M, N, F] and the rewards [M, N] for arriving in them. Returns each member's loss."""
+        error: Tensor = self.head(latent).squeeze(-1) - (rewards - self.offset) / self.scale
+        loss = error.square().mean(1)
+        self.optimiser.minimise(loss.sum())
+        return loss.detach()
+
+    def learn(self, replayed: Replayed) -> Metrics:
+        """Follow the environment's own reward while exploring, scaled by the largest so far."""
+        rewards = replayed.batch.reward[1:].reshape(1, -1)
+        self.scale.clamp_(min=rewards.abs().max())
+        return {"reward/loss": self.fit(replayed.latent[1:].flatten(0, 1).unsqueeze(0), rewards).mean()}
+
+    def score(self, transitions: Transitions) -> Tensor:
+        return self._frozen(transitions.next_latent).squeeze(-1)
+
+    def predict(self, latent: Tensor) -> Tensor:
+        """Rewards [M, N] for arriving in states [M, N, F], in the user's own units."""
+        return self._frozen(latent).squeeze(-1) * self.scale + self.offset

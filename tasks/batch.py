@@ -1,0 +1,72 @@
+"""Many environments stepped together, here or in worker processes, with the same results."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tasks import workers
+from tasks.environments import Environment
+from tasks.episodes import Episode
+from tasks.recorder import Outcome, Recorder
+
+
+class EnvironmentBatch:
+    """Environments are addressed by index, and none resets by itself."""
+
+    def __init__(
+        self, environment: Environment, size: int, action_repeat: int, step_limit: int, processes: int = 0
+    ) -> None:
+        group = partial(_Group, partial(Recorder, environment, action_repeat, step_limit))
+        self._workers = workers.start([group] * min(max(processes, 1), size), processes > 0)
+        self.size = size
+
+    def reset(self, seeds: dict[int, int]) -> dict[int, np.ndarray]:
+        self._send("reset", {index: (seed,) for index, seed in seeds.items()})
+        return self._receive()
+
+    def start_step(self, actions: dict[int, np.ndarray], clock: int = 0) -> None:
+        """Returns at once: workers step while the caller does something else."""
+        self._send("step", {index: (action, clock) for index, action in actions.items()})
+
+    def finish_step(self) -> dict[int, Outcome]:
+        return self._receive()
+
+    def cut(self) -> list[Episode]:
+        """End the episodes under way."""
+        self._send("cut", dict.fromkeys(range(self.size), ()))
+        return [episode for episode in self._receive().values() if episode]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def _send(self, method: str, calls: dict[int, tuple[Any, ...]]) -> None:
+        count = len(self._workers)
+        for place, worker in enumerate(self._workers):
+            worker.send(method, {index: call for index, call in calls.items() if index % count == place})
+
+    def _receive(self) -> dict[int, Any]:
+        return dict(sorted(item for worker in self._workers for item in worker.receive().items()))
+
+
+class _Group:
+    """One worker's share of the environments."""
+
+    def __init__(self, make: partial[Recorder]) -> None:
+        self._make = make
+        self._recorders: dict[int, Recorder] = {}
+
+    def __call__(self, method: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        for index in calls.keys() - self._recorders.keys():
+            self._recorders[index] = self._make()
+        return {index: getattr(self._recorders[index], method)(*call) for index, call in calls.items()}
+
+    def close(self) -> None:
+        for recorder in self._recorders.values():
+            recorder.close()
+
+
+def episode_seed(*path: int) -> int:
+    """Unrelated seeds for different paths, where `seed + i` would let runs share environments."""
+    return int(np.random.SeedSequence([len(path), *path]).generate_state(1)[0])

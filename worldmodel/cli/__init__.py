@@ -1,0 +1,39 @@
+"""The `worldmodel` command. Heavy imports wait until a command runs."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+
+from worldmodel.cli.parser import parse
+from worldmodel.shadowing import check_not_shadowed
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse(argv)
+    try:
+        check_not_shadowed()
+    except ImportError as error:
+        return _fail(error, 2)
+
+    from tasks.errors import UserError
+    from worldmodel.cli import commands, display
+
+    try:
+        with redirect_stdout(sys.stderr):  # what a user's reward prints must not spoil the result
+            result = commands.COMMANDS[arguments.command](arguments)
+    except UserError as error:
+        return _fail(error, 2)
+    except (OSError, FloatingPointError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return 130
+    if arguments.json:
+        print(json.dumps(result))
+    else:
+        display.show(result)
+    return 0
+
+
+def _fail(error: Exception, status: int) -> int:
+    print(f"worldmodel: {error}", file=sys.stderr)
+    return status

@@ -1,0 +1,103 @@
+"""Results as tables, for people. Cells are plain text: a name is never read as markup."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+
+def show(result: dict[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    if "config" in result:
+        print(yaml.safe_dump(result["config"], sort_keys=False), end="")
+    elif "rewards" in result:
+        _show_rewards(console, result["rewards"])
+    elif "runs" in result:
+        _show_runs(console, result["runs"])
+    elif "adaptations" in result:
+        _show_run(console, result)
+    else:
+        console.print(result["url"])
+
+
+def _show_rewards(console: Console, rewards: dict[str, Any]) -> None:
+    returns, forecasts = [], []
+    for name, each in rewards.items():
+        outlook = each["forecast"]
+        row = {"reward": name, "result": each["label"], "planner": each["planner"], "return": each["mean"]}
+        row |= {"95% interval": each["ci95"] and " to ".join(map(_text, each["ci95"]))}
+        row |= {"random policy": each["random"]["mean"]} if "random" in each else {}
+        returns.append(row | {"ms an action": each.get("ms_per_action")})
+        forecasts.append(
+            {
+                "forecast": name,
+                "expected return": outlook["expected_return"],
+                "rewarded data": f"{outlook['rewarded_share']:.2%}",
+                "reward error": outlook["reward_error"],
+                "disagreement": outlook["disagreement"],
+            }
+        )
+    console.print(_table(returns), "", _table(forecasts), "")
+    for name, each in rewards.items():
+        if each["forecast"]["warning"]:
+            console.print(f"{name}: {each['forecast']['warning']}")
+    last = list(rewards.values())[-1]
+    _show_mlflow(console, last["mlflow"], Path(last["path"]).parent.parent)
+
+
+def _show_runs(console: Console, runs: list[dict[str, Any]]) -> None:
+    columns = ("path", "env", "explorer", "seed", "steps")
+    rows = [
+        {name: run[name] for name in columns}
+        | {"rewards": ", ".join(sorted({each["reward"] for each in run["adaptations"]}))}
+        for run in runs
+        if "error" not in run
+    ]
+    console.print(_table(rows) if rows else "No runs.")
+    for run in runs:
+        if "error" in run:
+            console.print(run["error"])
+
+
+def _show_run(console: Console, run: dict[str, Any]) -> None:
+    for name, value in run.items():
+        if name not in ("adaptations", "mlflow"):
+            console.print(f"{name:<14}{_text(value)}", soft_wrap=True)
+    rows = [
+        {"adaptation": each["folder"], "result": each["label"], "steps": each["steps"]}
+        | {"planner": evaluation.get("planner"), "return": evaluation.get("mean")}
+        for each in run["adaptations"]
+        for evaluation in each["evaluations"] or [{}]
+    ]
+    if rows:
+        console.print("", _table(rows))
+    _show_mlflow(console, run["mlflow"], Path(run["path"]))
+
+
+def _show_mlflow(console: Console, mlflow: dict[str, Any], run: Path) -> None:
+    if mlflow["run_id"]:
+        command = f"worldmodel ui {shlex.quote(str(run.parent))}"
+        console.print(f"In MLflow as {run.name!r}, at {mlflow['tracking_uri']}\nTo open it: {command}", soft_wrap=True)
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for name in rows[0]:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row.values()))
+    return table
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ", ".join(map(_text, value))
+    return "-" if value is None else str(value)

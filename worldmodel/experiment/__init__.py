@@ -1,0 +1,1 @@
+"""Exploring, adapting, evaluating and tracking."""

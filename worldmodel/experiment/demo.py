@@ -1,0 +1,31 @@
+"""The demo: one reward-free exploration of cartpole, then three rewards."""
+
+import dataclasses
+from typing import Any
+
+from tasks.extra_rewards import tolerance
+from worldmodel.experiment.launch import explore
+from worldmodel.runs.config import read_settings
+
+_STEPS = 160_000
+
+
+def park(physics: Any) -> float:
+    """Park the cart at x = 1."""
+    return float(tolerance(physics.cart_position(), bounds=(0.9, 1.1), margin=1))
+
+
+def run_demo(
+    out: str, episodes: int, preset: str | None, config: str | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    # The cpu preset on any hardware, since cartpole needs no more. A named preset brings its own budget.
+    defaults = {} if preset == "tiny" else {"steps": _STEPS, "compute.compile": False}
+    chosen = defaults | read_settings(config) | settings
+    run = explore("dmc/cartpole", out=out, preset=preset or "cpu", **chosen)
+    compute = {name: value for name, value in chosen.items() if name.startswith("compute.")}
+    rewards = {
+        name: policy.summary(policy.evaluate(episodes))
+        | {"random": dataclasses.asdict(policy.random_baseline(episodes))}
+        for name, policy in run.adapt(["swingup", "swingup_sparse", park], **compute).items()
+    }
+    return {"path": str(run.path), "mlflow": run.info()["mlflow"], "rewards": rewards}

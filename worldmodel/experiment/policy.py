@@ -1,0 +1,114 @@
+"""An adapted policy, as users hold it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from planners.agent import Agent, AgentState
+from planners.mpc import Mpc
+from planners.uniform import Uniform
+from tasks.batch import episode_seed
+from tasks.errors import UserError, unknown_name
+from tasks.relabel import relabel
+from tasks.rewards import Reward
+from worldmodel.experiment.evaluation import Evaluation
+from worldmodel.experiment.forecast import Forecast
+from worldmodel.experiment.rollouts import roll_out
+from worldmodel.experiment.site import Site
+from worldmodel.experiment.task_learner import TaskLearner
+from worldmodel.nn.acceleration import accelerated
+from worldmodel.quantities import checked_count
+from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
+from worldmodel.runs.config import Config
+
+PLANNERS = ("actor", "mpc")
+_SEED_STREAM = 1
+
+
+def check_planner(planner: str, config: Config) -> None:
+    if planner not in PLANNERS:
+        raise unknown_name("planner", planner, PLANNERS)
+    if planner == "actor" and not config.adapt.updates:
+        raise UserError("With adapt.updates at 0 no actor is trained, so only --planner mpc can act.")
+
+
+class Policy:
+    """It acts on the CPU, and needs neither the replay nor the environment to do so."""
+
+    def __init__(
+        self, site: Site, folder: AdaptationFolder, config: Config, planner: str, reward: Reward | None
+    ) -> None:
+        check_planner(planner, config)
+        self._site, self._folder, self._config, self._reward = site, folder, config, reward
+        self.path, self.planner = folder.path, planner
+        self.name: str = folder.record["reward"]
+        self.label: str = folder.record["label"]
+        self.forecast = Forecast(**folder.record["forecast"])
+        self.action_repeat = config.action_repeat or 1
+        """Hold each action for this many steps of the environment."""
+        self._weights = read_tensors(folder.weights)
+        self._agent = self._build(torch.device("cpu"))
+
+    def __repr__(self) -> str:
+        return f"Policy({self.name!r}, {self.label}, planner={self.planner!r})"
+
+    def act(self, observation: Any, state: AgentState | None = None) -> tuple[np.ndarray, AgentState]:
+        """The environment's own action for its own observation. Pass `state` back in; None starts an episode."""
+        spaces = self._site.folder.spaces
+        seen = torch.as_tensor(spaces.checked(observation), dtype=torch.float32).unsqueeze(0)
+        first = torch.full((1,), float(state is None))
+        state = self._agent.step(state or self._agent.initial(1), seen, first, explore=False)
+        return spaces.scale_action(state.action[0].numpy()), state
+
+    def evaluate(self, episodes: int = 10, seed: int = 0) -> Evaluation:
+        """Run whole episodes from the task's own start states, and record the result with the adaptation."""
+        evaluation = self._evaluate(episodes, seed, at_random=False)
+        entry = dataclasses.asdict(evaluation) | {"seed": seed}
+        self._folder.add_evaluation(entry)
+        self._site.tracker.log_evaluation(self._folder.record, entry)
+        return evaluation
+
+    def random_baseline(self, episodes: int = 10, seed: int = 0) -> Evaluation:
+        """What uniformly random actions earn from the same start states."""
+        return self._evaluate(episodes, seed, at_random=True)
+
+    def summary(self, evaluation: Evaluation | None) -> dict[str, Any]:
+        """This policy's entry in `--json` output."""
+        record = self._folder.record
+        return (
+            {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
+            | {name: record[name] for name in ("label", "steps", "shots", "forecast", "mlflow")}
+            | (dataclasses.asdict(evaluation) if evaluation else {})
+            | {"path": str(self.path)}
+        )
+
+    def _evaluate(self, episodes: int, seed: int, at_random: bool) -> Evaluation:
+        site, config, reward = self._site, self._config, self._reward
+        if reward is None:
+            raise UserError(
+                f"{self.name!r} is your own reward, and a run folder never imports code. "
+                "To evaluate it, give the function itself or file.py:function."
+            )
+        episodes, seed = checked_count("episodes", episodes, least=1), checked_count("seed", seed)
+        seeds = [episode_seed(config.seed, _SEED_STREAM, seed, number, 0) for number in range(episodes)]
+        environment = site.environment(reward)
+        with accelerated(config.compute, seeds[0]) as device:
+            agent = self._build(device)
+            if at_random:
+                agent = Agent(agent.model, Uniform(agent.model.action_size))
+            rollouts = roll_out(agent, environment, config, seeds, f"Evaluating {self.name}")
+        returns = [float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], site.env_name)]
+        label, planner = ("random", "random") if at_random else (self.label, self.planner)
+        return Evaluation.of(self.name, label, planner, returns, rollouts.seconds_per_action)
+
+    def _build(self, device: torch.device) -> Agent:
+        model = frozen_model(self._site.folder, self._config, section("model", self._weights)).to(device)
+        with torch.random.fork_rng(devices=[]):
+            learner = TaskLearner(model, self._config.adapt)
+        learner.load_state_dict(section("task", self._weights))
+        if self.planner == "mpc":
+            return Agent(model, Mpc(model, learner.reward, learner.policy, self._config.mpc))
+        return Agent(model, learner.policy)

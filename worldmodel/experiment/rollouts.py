@@ -1,0 +1,51 @@
+"""Whole episodes of a trained agent, from the task's own start states."""
+
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from planners.agent import Agent, AgentState
+from tasks.batch import EnvironmentBatch
+from tasks.environments import Environment
+from tasks.episodes import Episode
+from worldmodel.experiment.progress import progress
+from worldmodel.runs.config import Config
+
+_AT_ONCE = 32
+
+
+class Rollouts(NamedTuple):
+    episodes: list[Episode]
+    seconds_per_action: float
+    """The agent's time, shared between the episodes that ran together."""
+
+
+def roll_out(
+    agent: Agent, environment: Environment, config: Config, seeds: list[int], label: str, explore: bool = False
+) -> Rollouts:
+    """One episode for each seed."""
+    episodes: dict[int, Episode] = {}
+    size, seconds = min(len(seeds), _AT_ONCE), 0.0
+    batch = EnvironmentBatch(environment, size, config.action_repeat or 1, config.collect.episode_limit)
+    with closing(batch), progress(label, len(seeds)) as report:
+        for offset in range(0, len(seeds), size):
+            observations = batch.reset(dict(enumerate(seeds[offset : offset + size])))
+            state, first = agent.initial(len(observations)), True
+            while observations:
+                began = time.perf_counter()
+                seen = torch.as_tensor(np.stack(list(observations.values()))).float().to(agent.model.device)
+                state = agent.step(state, seen, seen.new_full((len(seen),), first), explore)
+                actions = state.action.cpu().numpy()
+                seconds += time.perf_counter() - began
+                batch.start_step(dict(zip(observations, actions, strict=True)))
+                outcomes = batch.finish_step()
+                episodes |= {offset + index: each.episode for index, each in outcomes.items() if each.episode}
+                going = [each.episode is None for each in outcomes.values()]
+                observations = {index: each.observation for index, each in outcomes.items() if each.episode is None}
+                state, first = AgentState(*(part[going] for part in state)), False
+                report(len(episodes))
+    ordered = [episodes[index] for index in range(len(seeds))]
+    return Rollouts(ordered, seconds / sum(map(len, ordered)))

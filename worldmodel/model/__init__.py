@@ -1,0 +1,1 @@
+"""The world model: encoder, RSSM, decoder, heads and the ensemble."""

@@ -1,0 +1,122 @@
+"""How the world model and its ensemble learn from replayed sequences."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from worldmodel.model.world import WorldModel
+from worldmodel.nn.acceleration import fused
+from worldmodel.nn.copies import follow, slow_copy
+from worldmodel.nn.distributions import Gaussian, kl_divergence
+from worldmodel.nn.layers import MLP
+from worldmodel.nn.optimiser import Soap
+from worldmodel.quantities import Length, Positive, Share, Size, Weight
+from worldmodel.replay.buffer import Batch
+
+Metrics = dict[str, Tensor]
+_SMALL_OBSERVATION = 24
+_RESAMPLE_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    batch: Size = 64
+    length: Length = 8
+    learning_rate: Positive = 4e-3
+    ensemble_learning_rate: Positive = 2e-3
+    reconstruction_weight: Weight = 3.0
+    prediction_weight: Weight = 10.0
+    """On the error of decoding the prior's mean: the one-step prediction itself."""
+    representation_weight: Weight = 0.3
+    """On the part of the KL that moves the posterior. The part that moves the prior has weight 1."""
+    average_rate: Share = 0.02
+    """How fast the averaged model, which adaptation uses, follows the trained one."""
+
+
+class Replayed(NamedTuple):
+    """A batch with the model's reading of it, [T, B, ...], free of gradients."""
+
+    batch: Batch
+    latent: Tensor
+    embedding: Tensor
+
+
+class ModelLearner(nn.Module):
+    def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
+        super().__init__()
+        self.model, self.average, self.settings = model, slow_copy(model), settings
+        own = [weight for name, weight in model.named_parameters() if not name.startswith("ensemble.")]
+        self.optimiser = Soap(own, settings.learning_rate, clip=100)
+        self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)
+
+    def learn_model(self, batch: Batch) -> tuple[Replayed, Metrics]:
+        """One step on reconstruction, prediction, continuation and KL. `batch.reward` is not read."""
+        model = self.model
+        model.standardiser.track(batch.observation)
+        target = model.standardiser(batch.observation)
+        embedding = _embed(model.encoder, target)
+        latent, posterior = self._observe(batch, embedding)
+        loss, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
+        self.optimiser.minimise(loss)
+        return Replayed(batch, latent.detach(), embedding.detach()), metrics
+
+    def learn_ensemble(self, replayed: Replayed) -> Metrics:
+        """Each member predicts e[t+1] from s[t] and a[t], on its own share of the batch's sequences."""
+        batch, latent, embedding = replayed
+        ensemble = self.model.ensemble
+        chosen = torch.rand(ensemble.members, 1, latent.shape[1], device=latent.device) < _RESAMPLE_SHARE
+        # The action taken from row t's state is stored in row t + 1, which it led into.
+        loss = ensemble.loss(latent[:-1], batch.action[1:], embedding[1:], chosen * (1 - batch.first[1:]))
+        self.ensemble_optimiser.minimise(loss)
+        return {"ensemble/loss": loss.detach()}
+
+    def update_average(self) -> None:
+        follow(self.average, self.model, self.settings.average_rate)
+
+    def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
+        rssm = self.model.rssm
+        noise = torch.randn(*batch.first.shape, rssm.stochastic, device=embedding.device)
+        # With a gradient like every later state, so that one compiled step serves all.
+        latent = embedding.new_zeros(embedding.shape[1], self.model.latent_size, requires_grad=True)
+        steps = []
+        for inputs in zip(batch.action, embedding, batch.first, noise, strict=True):
+            latent, posterior = rssm.observe(latent, *inputs)
+            steps.append((latent, *posterior))
+        latents, means, deviations = map(torch.stack, zip(*steps, strict=True))
+        return latents, Gaussian(means, deviations)
+
+    @fused
+    def _loss(
+        self, target: Tensor, terminal: Tensor, first: Tensor, latent: Tensor, posterior: Gaussian
+    ) -> tuple[Tensor, Metrics]:
+        model, settings = self.model, self.settings
+        h = latent[..., : model.rssm.recurrent]
+        prior, follows = model.rssm.prior(h), 1 - first
+        # Errors count per feature, but a small observation weighs as much as one of 24, or KL would blur it.
+        features = max(target.shape[-1], _SMALL_OBSERVATION)
+
+        reconstruction = (model.decoder(latent) - target).square().mean(-1)
+        prediction = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square().mean(-1) * follows
+        dynamics = kl_divergence(posterior.detach(), prior) * follows
+        representation = kl_divergence(posterior, prior.detach()) * follows
+        logit = model.continuation(latent).squeeze(-1)
+        continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
+
+        errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
+        loss = features * errors + dynamics + settings.representation_weight * representation + continuation
+        parts = {
+            "reconstruction": reconstruction,
+            "prediction": prediction,
+            "kl": dynamics,
+            "continuation": continuation,
+        }
+        return loss.mean(), {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+
+
+@fused
+def _embed(encoder: MLP, standard: Tensor) -> Tensor:
+    embedding: Tensor = encoder(standard)
+    return embedding

@@ -1,0 +1,1 @@
+"""Episodes on disk, and sequences sampled on the training device."""

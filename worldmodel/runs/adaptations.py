@@ -1,0 +1,57 @@
+"""The folders that adapting adds to a run: one for each reward, never written over."""
+
+import itertools
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from worldmodel.runs.folder import RunFolder, read_json, write_json
+
+_RECORD = "adaptation.json"
+
+
+class AdaptationFolder:
+    """It counts once its record is written, which is after its weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.weights = path / "policy.safetensors"
+        self.shots = path / "episodes"
+
+    @classmethod
+    def create(cls, run: RunFolder, reward: str) -> "AdaptationFolder":
+        run.adaptations.mkdir(exist_ok=True)
+        name = re.sub(r"[^\w-]", "_", reward)[:60]
+        for number in itertools.count(1 + max(map(_number, run.adaptations.iterdir()), default=0)):
+            path = run.adaptations / f"{number:03d}-{name}"
+            try:
+                path.mkdir()
+            except FileExistsError:  # another process is adapting too
+                continue
+            break
+        return cls(path)
+
+    @classmethod
+    def all_in(cls, run: RunFolder) -> list["AdaptationFolder"]:
+        """Oldest first."""
+        return [
+            cls(path) for path in sorted((file.parent for file in run.adaptations.glob(f"*/{_RECORD}")), key=_number)
+        ]
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return read_json(self.path / _RECORD)
+
+    def write(self, record: dict[str, Any]) -> None:
+        self.record = record
+        write_json(self.path / _RECORD, record)
+
+    def add_evaluation(self, evaluation: dict[str, Any]) -> None:
+        record = read_json(self.path / _RECORD)
+        self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
+
+
+def _number(path: Path) -> int:
+    digits = path.name.partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0

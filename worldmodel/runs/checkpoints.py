@@ -1,0 +1,54 @@
+"""Weights and optimiser state as safetensors: named tensors, and nothing that can run."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from worldmodel.model.world import WorldModel
+from worldmodel.nn.optimiser import optimisers_of
+from worldmodel.replay.files import write_atomically
+from worldmodel.runs.config import Config
+from worldmodel.runs.folder import Progress, RunFolder, reading
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], progress: Progress | None = None) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    if broken := next((name for name, tensor in on_host.items() if not tensor.isfinite().all()), None):
+        raise FloatingPointError(f"Training diverged: {broken} is not finite, so {path} was left as it was.")
+    metadata = {name: str(value) for name, value in progress._asdict().items()} if progress else None
+    write_atomically(path, safetensors.torch.save(on_host, metadata))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with reading(path):
+        return safetensors.torch.load(path.read_bytes())
+
+
+def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def section(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.partition("/")[0] == prefix}
+
+
+def training_state(module: nn.Module) -> dict[str, Tensor]:
+    state = prefixed("weights", module.state_dict())
+    for name, optimiser in optimisers_of(module).items():
+        state |= prefixed(name, optimiser.state_dict())
+    return state
+
+
+def restore_training_state(module: nn.Module, state: dict[str, Tensor]) -> None:
+    module.load_state_dict(section("weights", state))
+    for name, optimiser in optimisers_of(module).items():
+        optimiser.load_state_dict(section(name, state))
+
+
+def frozen_model(folder: RunFolder, config: Config, weights: dict[str, Tensor]) -> WorldModel:
+    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
+        model = WorldModel(folder.spaces.observation_size, folder.spaces.action_size, config.model)
+    model.load_state_dict(weights)
+    return model.requires_grad_(False)

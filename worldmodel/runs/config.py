@@ -1,0 +1,190 @@
+"""Every setting of a run, the presets, and how overrides are laid over them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+import torch
+import yaml
+
+from planners.actor_critic import ActorSettings
+from planners.explorers import EXPLORERS
+from planners.mpc import MpcSettings
+from tasks.errors import UserError, unknown_name
+from worldmodel.model.learner import LearnerSettings
+from worldmodel.model.world import ModelSettings
+from worldmodel.nn.acceleration import ComputeSettings
+from worldmodel.quantities import Count, Length, Positive, Share, Size, Weight
+
+
+@dataclass(frozen=True)
+class CollectSettings:
+    envs: Size = 20
+    prefill: Count = 4000
+    """Steps of random actions before learning starts."""
+    actions_per_update: Positive = 20
+    random_share: Share = 0.3
+    """Each action component is random with a chance that rises from 0 in the first environment to this in the last."""
+    episode_limit: Size = 10_000
+    """Longer episodes are cut here, as by a time limit."""
+    capacity: Length = 2_000_000
+    """Observations held on the device for sampling. The disk keeps every episode."""
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    every: Size = 20_000
+    """Steps between checkpoints."""
+    keep_from: Size = 25_000
+    """The model is kept at this many steps and at each doubling, for `adapt --at`."""
+    log_every: Size = 4000
+
+
+@dataclass(frozen=True)
+class AdaptSettings:
+    reward_updates: Size = 800
+    reward_batch: Size = 512
+    updates: Count = 1000
+    """Of the policy. With 0, only MPC can act."""
+    rewarded_starts: Share = 0.25
+    """The share of imagined starts that is drawn in proportion to reward."""
+    actor: ActorSettings = ActorSettings(starts=128, horizon=8, discount=0.985, entropy=-1.1)  # noqa: RUF009 (frozen)
+    shot_updates: Size = 60
+    """Updates of the model, and of the policy, for each few-shot episode."""
+
+
+@dataclass(frozen=True)
+class Config:
+    steps: Size = 500_000
+    seed: Count = 0
+    explorer: str = "disagreement"
+    obs: Literal["state"] = "state"
+    action_repeat: Size | None = None
+    """By default the nearest to 0.04 seconds in dm_control, and 1 elsewhere."""
+    bonus_weight: Weight = 1.0
+    task_weight: Weight = 0.0
+    collect: CollectSettings = CollectSettings()
+    model: ModelSettings = ModelSettings()
+    train: LearnerSettings = LearnerSettings()
+    actor: ActorSettings = ActorSettings()
+    adapt: AdaptSettings = AdaptSettings()
+    mpc: MpcSettings = MpcSettings()
+    save: SaveSettings = SaveSettings()
+    compute: ComputeSettings = ComputeSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted name."""
+        return dict(flatten(dataclasses.asdict(self)))
+
+    def for_adaptation(self) -> dict[str, Any]:
+        return {name: value for name, value in self.flat().items() if name.startswith(ADAPTATION_SECTIONS)}
+
+    def override(self, settings: Mapping[str, Any]) -> "Config":
+        """A copy with `settings`, which may be nested or dotted, and their values text."""
+        flat = self.flat()
+        for name, value in flatten(settings):
+            if name not in flat:
+                section = [valid for valid in flat if valid.split(".")[0] == name.split(".")[0]]
+                raise unknown_name("setting", name, section or flat, "--print-config shows them all.")
+            flat[name] = None if value in ("null", "None") else value
+        try:
+            config = _VALIDATOR.validate_python(_nest(flat))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            name, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            raise UserError(f"The setting {name} cannot be {first['input']!r}: {reason}.") from None
+        if config.explorer not in EXPLORERS:
+            raise unknown_name("explorer", config.explorer, EXPLORERS)
+        return config
+
+
+_VALIDATOR = pydantic.TypeAdapter(Config)
+ADAPTATION_SECTIONS = ("adapt.", "mpc.", "compute.")
+"""The settings that can still be chosen once a run is explored."""
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "steps": 4000,
+        "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
+        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16},
+        "train": {"batch": 16, "length": 4, "average_rate": 0.2},
+        "actor": {"units": 32, "starts": 32, "horizon": 4},
+        "adapt": {
+            "reward_updates": 60,
+            "reward_batch": 128,
+            "updates": 40,
+            "shot_updates": 10,
+            "actor": {"units": 32, "starts": 32, "horizon": 4},
+        },
+        "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
+        "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
+        "compute": {"compile": False, "threads": 1, "workers": 0},
+    },
+    "cpu": {},
+    "gpu": {
+        "collect": {"actions_per_update": 10},
+        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256},
+        "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
+        "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
+        "adapt": {
+            "reward_updates": 2000,
+            "reward_batch": 2048,
+            "updates": 3000,
+            "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
+        },
+        "mpc": {"samples": 512, "iterations": 3},
+    },
+}
+
+
+def default_preset() -> str:
+    return "gpu" if torch.cuda.is_available() else "cpu"
+
+
+def from_preset(name: str) -> Config:
+    if name not in PRESETS:
+        raise unknown_name("preset", name, PRESETS)
+    return Config().override(PRESETS[name])
+
+
+def stored_config(manifest: Mapping[str, Any]) -> Config:
+    """A run's settings. `compute` belongs to the machine, so it is the preset's again."""
+    own = {name: value for name, value in manifest["config"].items() if not name.startswith("compute.")}
+    return from_preset(manifest["preset"]).override(own)
+
+
+def read_settings(path: str | Path | None) -> dict[str, Any]:
+    """A YAML file's settings by their dotted names."""
+    if path is None:
+        return {}
+    try:
+        # Values stay text, so that they read exactly as flags do.
+        settings = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Could not read the config file {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"The config file {path} must hold `name: value` lines.")
+    return dict(flatten(settings))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        name = prefix + str(key).replace("-", "_")
+        if isinstance(value, Mapping):
+            yield from flatten(value, name + ".")
+        else:
+            yield name, value
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        *sections, key = name.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[key] = value
+    return nested

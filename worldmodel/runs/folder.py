@@ -1,0 +1,129 @@
+"""The run folder's layout, its manifest and its lock. docs/runs.md describes the format."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import safetensors
+
+from tasks.errors import UserError
+from tasks.spaces import Spaces
+from worldmodel.replay.files import PARTIAL, write_atomically
+from worldmodel.replay.store import EpisodeStore
+
+FORMAT, FORMAT_VERSION = "worldmodel-run", 1
+MANIFEST, _LOCK = "run.json", "writer.lock"
+_PACKAGES = ("worldmodel-explorer", "torch", "lightning", "gymnasium", "dm_control", "mujoco", "numpy")
+
+
+class Progress(NamedTuple):
+    steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
+        self.metrics = self.path / "metrics.jsonl"
+        self.adaptations = self.path / "adaptations"
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        if not (self.path / MANIFEST).is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
+        manifest = read_json(self.path / MANIFEST)
+        if manifest.get("format") != FORMAT:
+            raise UserError(f"{self.path} is not a run folder: its {MANIFEST} belongs to something else.")
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has run format {manifest['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade worldmodel-explorer."
+            )
+        return manifest
+
+    @cached_property
+    def spaces(self) -> Spaces:
+        return Spaces.from_description(self.manifest["spaces"])
+
+    def holds_run(self) -> bool:
+        """False if a new run may start here. A folder that holds anything else is refused."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give --out a new or empty folder.")
+        names = {entry.name for entry in self.path.glob("*")} - {_LOCK, MANIFEST + PARTIAL}
+        if names and MANIFEST not in names:
+            raise UserError(f"{self.path} is not empty and is not a run. Give --out a new or empty folder.")
+        return bool(names and self.manifest)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the folder's one explorer. The lock goes with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another process is exploring in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def update_manifest(self, **entries: Any) -> None:
+        before = self.manifest if self.holds_run() else {"format": FORMAT, "format_version": FORMAT_VERSION}
+        self.manifest = before | entries
+        write_json(self.path / MANIFEST, self.manifest)
+
+    def episodes(self) -> EpisodeStore:
+        return EpisodeStore(self.path / "episodes", self.spaces)
+
+    def progress(self) -> Progress:
+        """As of the last checkpoint."""
+        if not self.checkpoint.exists():
+            return Progress()
+        with reading(self.checkpoint), safetensors.safe_open(self.checkpoint, "numpy") as file:
+            return Progress(*(int(file.metadata()[name]) for name in Progress._fields))
+
+    def kept_model(self, steps: int) -> Path:
+        return self.checkpoint.with_name(f"model-{steps}.safetensors")
+
+    def kept_steps(self) -> list[int]:
+        files = self.checkpoint.parent.glob("model-*.safetensors")
+        return sorted(int(steps) for file in files if (steps := file.stem.removeprefix("model-")).isdecimal())
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        with reading(self.metrics):
+            return [json.loads(line) for line in self.metrics.read_text().splitlines()] if self.metrics.exists() else []
+
+    def write_metrics(self, rows: list[dict[str, float]]) -> None:
+        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def versions() -> dict[str, str]:
+    return {package: metadata.version(package) for package in _PACKAGES}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("expected a JSON object")
+        return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
