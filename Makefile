@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that the figures in docs/ were measured with. `make TORCH=torch ...` takes the newest.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/worldmodel demo --out runs/demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

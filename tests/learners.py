@@ -1,0 +1,30 @@
+"""A tiny learner with a filled replay, for tests of single updates."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from tasks.spaces import Spaces
+from worldmodel.experiment.exploration import Exploration
+from worldmodel.runs.config import from_preset
+
+
+def exploration(device="cpu", noise=0.0, **settings):
+    """In its replay, the next observation is the action just taken, plus `noise`."""
+    torch.manual_seed(0)
+    config = from_preset("tiny").override(settings)
+    module = Exploration(Spaces(Box(-9, 9, (2,)), Box(-1, 1, (2,))), config, torch.device(device))
+    random = np.random.default_rng(0)
+    actions = random.uniform(-1, 1, (2000, 2))
+    observations = actions + noise * random.normal(size=actions.shape)
+    module.replay.start({0: np.zeros(2)})
+    module.replay.add([0] * len(actions), observations, actions, actions[:, 0], np.zeros(len(actions)))
+    return module
+
+
+def weights(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
