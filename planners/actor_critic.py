@@ -39,6 +39,9 @@ class ActorSettings:
     """The entropy per action dimension that the actor is held to. Uniform actions have 0.69."""
     learning_rate: Positive = 2e-3
 
+    def product_size(self, members: int = 1) -> int:
+        return members * self.starts * self.units**2
+
 
 class Stream(NamedTuple):
     """One source of reward. Each has a critic of its own."""

@@ -21,6 +21,7 @@ import mujoco
 from dm_control import suite
 
 PREFIX = "dmc/"
+DOMAINS = tuple(suite.TASKS_BY_DOMAIN)
 EPISODE_STEPS = 1000
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 # Where the suite's first task is not the natural scene to explore.
@@ -28,8 +29,8 @@ _DEFAULT_TASKS = {"cartpole": "swingup", "walker": "walk", "quadruped": "walk", 
 
 
 def task_names(domain: str) -> tuple[str, ...]:
-    if domain not in suite.TASKS_BY_DOMAIN:
-        raise unknown_name("dm_control domain", domain, suite.TASKS_BY_DOMAIN)
+    if domain not in DOMAINS:
+        raise unknown_name("dm_control domain", domain, DOMAINS)
     return tuple(suite.TASKS_BY_DOMAIN[domain])
 
 
@@ -43,7 +44,7 @@ def parse(name: str) -> tuple[str, str]:
     return domain, task
 
 
-class ControlEnv(gymnasium.Env[dict[str, np.ndarray], np.ndarray]):
+class ControlEnv(gymnasium.Env[Any, np.ndarray]):
     """One suite task. A step is one of dm_control's control steps.
 
     `snapshot` is the simulator's state before the step's last physics sub-step. Running that one

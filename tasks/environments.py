@@ -49,7 +49,7 @@ def resolve(env: str | Factory) -> Environment:
         domain, task = dmc.parse(env)
         return Environment(f"{dmc.PREFIX}{domain}-{task}", partial(dmc.ControlEnv, domain, task))
     if env not in gymnasium.registry:
-        names = [*gymnasium.registry, *(dmc.PREFIX + domain for domain in dmc.suite.TASKS_BY_DOMAIN)]
+        names = [*gymnasium.registry, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
         raise unknown_name("environment", env, names)
     return Environment(env, partial(gymnasium.make, gymnasium.spec(env)))
 

@@ -59,6 +59,7 @@ class Labeller:
             )
         domain, explored = dmc.parse(env_name)
         with closing(dmc.ControlEnv(domain, reward.task or explored)) as own:
+            own.reset(seed=0)  # dog's tasks measure the body when they reset
             constants = _task_constants(own, explored) if reward.task else []
             function = reward.function or own.task.get_reward
         shared = next((each for each in self._passes if not each.constants and not constants), None)

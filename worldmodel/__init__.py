@@ -1,6 +1,7 @@
 """Explore once, solve later: reward-free exploration with a world model, and zero-shot adaptation."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from worldmodel.shadowing import check_not_shadowed
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from worldmodel.experiment.run import Run, load
 
 __all__ = ["Episode", "Evaluation", "Forecast", "Policy", "Run", "UserError", "explore", "load", "tolerance"]
+
+# Read when torch loads. By default its idle threads spin for so long that, beside any other busy
+# process, training is ten times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 # Imported on first use, so that `worldmodel --help` does not wait for torch.
 _HOMES = {

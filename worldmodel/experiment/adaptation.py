@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,7 +62,9 @@ class Adaptation:
 
     def run(self) -> list[AdaptationFolder]:
         settings = self._config.adapt
-        with accelerated(self._config.compute, self._config.seed) as device:
+        with accelerated(
+            self._config.compute, self._config.seed, settings.actor.product_size(len(self._rewards))
+        ) as device:
             model = self._model.to(device)
             experience = encode(model, self._explored(), self._labels)
             learner = TaskLearner(model, settings, len(self._rewards))
@@ -101,7 +103,7 @@ class Adaptation:
         outlook = forecast.forecast(model, learner, experience, starts, error, trained=config.adapt.updates > 0)
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
-        record = {
+        record: dict[str, Any] = {
             "reward": reward.name,
             "reads": reward.reads,
             "source": reward.source,

@@ -18,8 +18,8 @@ def park(physics: Any) -> float:
 def run_demo(
     out: str, episodes: int, preset: str | None, config: str | None, settings: dict[str, Any]
 ) -> dict[str, Any]:
-    # The cpu preset on any hardware, since cartpole needs no more. A named preset brings its own budget.
-    defaults = {} if preset == "tiny" else {"steps": _STEPS, "compute.compile": False}
+    # The cpu preset on any hardware, since cartpole needs no more. So few updates would not repay compiling.
+    defaults: dict[str, Any] = {} if preset == "tiny" else {"steps": _STEPS, "compute.compile": False}
     chosen = defaults | read_settings(config) | settings
     run = explore("dmc/cartpole", out=out, preset=preset or "cpu", **chosen)
     compute = {name: value for name, value in chosen.items() if name.startswith("compute.")}

@@ -80,7 +80,7 @@ def _imagine_episodes(
 def _warning(low: float, high: float, rewarded: int, terminates: bool) -> str | None:
     advice = "Explore longer (the same command with a larger --steps), or give the reward a slope towards its goal"
     if low == high and not (terminates and low):
-        return f"Exploration never met this reward: it was {low:g} at every step, so there is nothing to learn from. {advice}."
+        return f"Exploration never met this reward: it was {low:g} at every step. {advice}."
     if low < high and rewarded < _FEW_ACTIONS:
         return f"Exploration barely met this reward: {rewarded} actions earned it. {advice}, or add --shots."
     return None

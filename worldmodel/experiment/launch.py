@@ -50,7 +50,7 @@ def explore(
     if chosen.steps <= chosen.collect.prefill and not folder.holds_run():
         say(f"Nothing is learned until after collect.prefill, {chosen.collect.prefill:,} steps.")
 
-    with accelerated(chosen.compute, chosen.seed) as device:
+    with accelerated(chosen.compute, chosen.seed, chosen.actor.product_size()) as device:
         module = Exploration(spaces, chosen, device)
         with folder.writing():
             if folder.holds_run():

@@ -44,6 +44,10 @@ class Run:
     def info(self) -> dict[str, Any]:
         return summarise(self._site.folder)
 
+    def metrics(self) -> list[dict[str, float]]:
+        """Exploration's curves: one row for each logged step count."""
+        return self._site.folder.read_metrics()
+
     def episodes(self) -> Iterator[Episode]:
         """The explored episodes, read one at a time."""
         return self._site.folder.episodes().read()

@@ -77,12 +77,12 @@ class Tracker:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._uri = folder, tracking_uri(folder.path.parent)
         self._failed, self._logged_steps = False, -1
-        self.run_id: str | None = None
+        self.run_id = ""
         with self._mirroring():
             self._connect()
 
     def location(self, run_id: str | None = None) -> dict[str, str | None]:
-        return {"tracking_uri": without_credentials(self._uri), "run_id": run_id or self.run_id}
+        return {"tracking_uri": without_credentials(self._uri), "run_id": run_id or self.run_id or None}
 
     def log_curves(self, rows: list[dict[str, float]]) -> None:
         """Rows of metrics with their `steps`. Those that MLflow already has are passed over."""
@@ -159,7 +159,7 @@ class Tracker:
         self._client.log_batch(run_id, params=[Param(key, str(value)) for key, value in parameters.items()])
         return run_id
 
-    def _log(self, run_id: str | None, rows: list[dict[str, Any]]) -> None:
+    def _log(self, run_id: str, rows: list[dict[str, Any]]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)

@@ -16,8 +16,7 @@ class Ensemble(nn.Module):
 
     def forward(self, latent: Tensor, action: Tensor) -> Tensor:
         """[M, ..., E] from a state and the action taken *from* it."""
-        inputs = torch.cat([latent, action], -1)
-        predictions: Tensor = self.predictors(inputs.expand(self.members, *inputs.shape))
+        predictions: Tensor = self.predictors(torch.cat([latent, action], -1), shared=True)
         return predictions
 
     def disagreement(self, latent: Tensor, action: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class WorldModel(nn.Module):
         self.rssm = RSSM(settings.recurrent, stochastic, embedding, action_size, units, settings.layers)
         self.decoder = MLP(self.latent_size, units, 1, observation_size)
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
-        nn.init.constant_(self.continuation.output.bias, 5)
+        nn.init.constant_(self.continuation.output.bias, 3)
         self.ensemble = Ensemble(
             settings.ensemble_members, self.latent_size, action_size, settings.ensemble_units, embedding
         )

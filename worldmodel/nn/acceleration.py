@@ -1,7 +1,9 @@
 """How the one implementation runs: device, threads, precision and compiled steps."""
 
+import ctypes
 import functools
 import os
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +20,7 @@ from worldmodel.quantities import Count, Size
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_PRODUCT_SIZE_PER_THREAD = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class ComputeSettings:
     """Of hidden layers' products. `auto` is bfloat16 where the hardware has it."""
     compile: bool = True
     threads: Size | None = None
-    """By default one for each core, up to 4: these products are too small for more."""
+    """By default as many as the products are large enough to keep busy: one for the cpu preset's exploration."""
     workers: Count | None = None
     """Processes that step environments and relabel; 0 uses this one. By default it follows the cores."""
 
@@ -52,13 +55,17 @@ _mode = _Mode()
 
 
 @contextmanager
-def accelerated(settings: ComputeSettings, seed: int) -> Iterator[torch.device]:
-    """Run the fast path, from a seed, and afterwards leave torch as the caller had it."""
+def accelerated(settings: ComputeSettings, seed: int, product_size: int = 0) -> Iterator[torch.device]:
+    """Run the fast path, from a seed, and afterwards leave torch as the caller had it.
+
+    `product_size` is the multiplications in the work's typical matrix product.
+    """
     device = settings.resolve_device()
     before = _mode.bfloat16, _mode.compile, torch.get_num_threads()
     _mode.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
     _mode.compile = settings.compile
-    torch.set_num_threads(settings.threads or min(available_cores(), 4))
+    torch.set_num_threads(settings.threads or min(max(product_size // _PRODUCT_SIZE_PER_THREAD, 1), available_cores()))
+    _keep_freed_memory()
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
@@ -73,7 +80,7 @@ def accelerated(settings: ComputeSettings, seed: int) -> Iterator[torch.device]:
 
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
@@ -102,6 +109,16 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **kwargs)
 
     return call
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands each update's large temporaries back to the kernel, and faults them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**28)
+        mallopt(mmap_threshold, 2**25)
 
 
 def _configure_compiler(stack: ExitStack) -> None:

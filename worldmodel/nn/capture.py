@@ -18,7 +18,7 @@ class Captured(Generic[R]):
 
     def __init__(self, function: Callable[[], R], device: torch.device) -> None:
         self._function = function
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 0
 

@@ -1,6 +1,7 @@
 """Multi-layer perceptrons, alone or as many independent members in one batched product."""
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -20,9 +21,13 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, outputs))
         self.precise = precise
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, shared: bool = False) -> Tensor:
+        """With `shared`, x has no member axis: all members read it, in one wide product."""
         members, inputs, _ = self.weight.shape
         product = torch.matmul if self.precise else acceleration.fast_product
+        if shared:
+            y = product(x.reshape(-1, inputs), rearrange(self.weight, "m i o -> i (m o)")) + self.bias.flatten()
+            return rearrange(y, "n (m o) -> m n o", m=members).unflatten(1, x.shape[:-1])  # type: ignore[no-any-return]
         if members == 1:
             y = product(x.reshape(-1, inputs), self.weight.squeeze(0)) + self.bias
         else:
@@ -53,9 +58,9 @@ class MLP(nn.Module):
         self.output = Linear(sizes[-1], outputs, members, output_gain)
         self.normalise = normalise
 
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self.hidden:
-            x = layer(x)
+    def forward(self, x: Tensor, shared: bool = False) -> Tensor:
+        for index, layer in enumerate(self.hidden):
+            x = layer(x, shared and index == 0)
             x = functional.silu(functional.layer_norm(x, x.shape[-1:]) if self.normalise else x)
         output: Tensor = self.output(x)
         return output
