@@ -1,0 +1,185 @@
+"""The two sides of speed.py: each library's own training loop, with a stopwatch around its update."""
+
+import json
+import os
+import resource
+import sys
+import time
+
+os.environ.setdefault("MUJOCO_GL", "disable")
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tasks.workers import available_cores
+from worldmodel.runs.config import from_preset
+
+ACTION_REPEAT = 2
+SHAPES = {
+    "cpu": {"cpu_block": 25, "settings": {}},
+    "large": {
+        "cpu_block": 1,
+        "settings": {
+            "train": {"batch": 16, "length": 64},
+            "model": {"units": 512, "recurrent": 512, "ensemble_units": 512},
+            "actor": {"units": 512, "horizon": 15},
+        },
+    },
+}
+
+
+def config_for(shape):
+    """SheepRL imagines from every replayed state, so we do too, although the preset takes fewer."""
+    config = from_preset("cpu").override(SHAPES[shape]["settings"])
+    actor = {"units": config.actor.units, "horizon": config.actor.horizon}
+    actor["starts"] = config.train.batch * config.train.length
+    return config.override({"actor": actor, "adapt": {"actor": actor, "reward_batch": actor["starts"]}})
+
+
+class Stopwatch:
+    """Times updates. After the warm-up, and after each block, it reports and waits for its turn."""
+
+    def __init__(self, block, steps_per_update):
+        self.block, self.steps_per_update = block, steps_per_update
+        self.reports = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self.facts, self.left, self.warm = {}, 5 if block > 1 else 2, False
+        self.busy = self.resumed = 0
+
+    def time(self, update):
+        began = time.perf_counter()
+        update()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.facts.setdefault("first_update_seconds", now - began)  # it includes compiling
+        self.busy += now - began
+        self.left -= 1
+        if self.left:
+            return
+        timings = {
+            "steps_per_second": self.block * self.steps_per_update / (now - self.resumed),
+            "ms_per_update": self.busy / self.block * 1e3,
+            "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        }
+        print(json.dumps(timings if self.warm else self.facts), file=self.reports, flush=True)
+        if not sys.stdin.readline():
+            os._exit(0)
+        self.left, self.warm, self.busy, self.resumed = self.block, True, 0, time.perf_counter()
+
+
+def count(*modules):
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+def ours(config, stopwatch, with_task):
+    import worldmodel
+    from worldmodel.experiment import exploration, launch
+    from worldmodel.experiment.task_learner import TaskLearner
+    from worldmodel.nn import acceleration
+
+    class Timed(exploration.Exploration):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            parts = [self.learner.model, self.explorer.actor, self.explorer.critics]
+            if with_task:
+                self.task = TaskLearner(self.agent.model, config.adapt)
+                self._optimisers = self.configure_optimizers()
+                parts += [self.task.reward.head, self.task.policy.actor, self.task.policy.critics]
+                self.explorer.learn = self.beside_task(self.explorer.learn)
+            stopwatch.facts["parameters"] = count(*parts)
+
+        def beside_task(self, explore):
+            # One step of the reward head, then one of the task's actor and critic.
+            return lambda replayed: self.task.policy.learn(replayed) | explore(replayed)
+
+        def learn(self):
+            if self.updates == 1:
+                with FlopCounterMode(display=False) as counter:
+                    acceleration._mode.compile, compiling = False, acceleration._mode.compile
+                    self.update()
+                    acceleration._mode.compile = compiling
+                stopwatch.facts["gflop_per_update"] = counter.get_total_flops() / 1e9
+            stopwatch.time(super().learn)
+
+        def training_step(self, batch):
+            # As in SheepRL, the random steps at the start earn no updates.
+            if self.collector.steps < config.collect.prefill:
+                self.collector.actions = 0
+            super().training_step(batch)
+
+    launch.Exploration = Timed
+    settings = config.flat() | {"steps": 10**7, "action_repeat": ACTION_REPEAT}
+    worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
+
+
+def sheeprl(config, stopwatch, precision):
+    from sheeprl import cli
+    from sheeprl.algos.p2e_dv3 import p2e_dv3_exploration as algorithm
+
+    train, units = algorithm.train, config.model.units
+
+    def timed(*arguments, **named):
+        if "parameters" not in stopwatch.facts:
+            critics = [critic["module"] for critic in named["critics_exploration"].values()]
+            parts = [*arguments[1:4], named["ensembles"], named["actor_exploration"], *critics]
+            stopwatch.facts["parameters"] = count(*parts)
+        stopwatch.time(lambda: train(*arguments, **named))
+
+    algorithm.train = timed
+    world_model = {
+        "stochastic_size": 4,
+        "discrete_size": 6,
+        "recurrent_model.recurrent_state_size": config.model.recurrent,
+        # Its GRU has more weights than our cell, so these three are narrower, which evens the counts.
+        "recurrent_model.dense_units": units // 2,
+        "transition_model.hidden_size": units // 4,
+        "representation_model.hidden_size": units // 4,
+        "encoder.mlp_layers": 1,
+        "observation_model.mlp_layers": 1,
+        "discount_model.mlp_layers": 1,
+        "discount_model.dense_units": units // 4,
+        "reward_model.bins": 15,  # its default of 255 would add a quarter to its weights, and slow it
+    }
+    algo = {
+        "dense_units": units,
+        "mlp_layers": 2,
+        "critic.bins": 15,
+        "ensembles.n": config.model.ensemble_members,
+        "ensembles.dense_units": config.model.ensemble_units,
+        "critics_exploration.extrinsic.weight": 0,
+        "per_rank_batch_size": config.train.batch,
+        "per_rank_sequence_length": config.train.length,
+        "horizon": config.actor.horizon,
+        "replay_ratio": 1 / config.collect.actions_per_update,
+        "learning_starts": config.collect.prefill // ACTION_REPEAT,
+        **{f"cnn_keys.{part}": "[]" for part in ("encoder", "decoder")},
+        **{f"mlp_keys.{part}": "[state]" for part in ("encoder", "decoder")},
+        **{f"world_model.{name}": value for name, value in world_model.items()},
+    }
+    settings = {
+        "exp": "p2e_dv3_exploration",
+        "env": "dmc",
+        "env.num_envs": config.collect.envs,
+        "env.action_repeat": ACTION_REPEAT,
+        "env.wrapper.from_pixels": False,
+        "env.capture_video": False,
+        "num_threads": min(available_cores(), 4),
+        "fabric.precision": precision,
+        "fabric.accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+        "buffer.memmap": False,
+        "metric.log_level": 0,
+        **{f"algo.{name}": value for name, value in algo.items()},
+    }
+    sys.argv[1:] = [f"{name}={value}" for name, value in settings.items()]
+    cli.run()
+
+
+if __name__ == "__main__":
+    side, shape, block = sys.argv[1:]
+    config = config_for(shape)
+    stopwatch = Stopwatch(int(block), config.collect.actions_per_update * ACTION_REPEAT)
+    if side.startswith("ours"):
+        ours(config, stopwatch, with_task=side == "ours-with-task")
+    else:
+        sheeprl(config, stopwatch, side.removeprefix("sheeprl-"))
