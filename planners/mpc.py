@@ -15,10 +15,10 @@ from worldmodel.quantities import Length, Positive, Size
 
 @dataclass(frozen=True)
 class MpcSettings:
-    samples: Length = 64
-    horizon: Size = 8
+    samples: Length = 32
+    horizon: Size = 4
     iterations: Size = 2
-    deviation: Positive = 0.5
+    deviation: Positive = 0.4
     """Of the sampled corrections at the first iteration. Each later one halves it."""
     temperature: Positive = 0.5
     """In standard deviations of the samples' returns, so that it suits rewards of any scale."""

@@ -32,7 +32,7 @@ def test_the_policy_beats_random_actions_and_the_forecast_foresees_it(right):
 
 def test_mpc_solves_it_with_the_policy_and_with_none(slider, right):
     assert slider.policy(near(1), planner="mpc").evaluate(4).mean > -5
-    untrained = slider.adapt(near(-1), planner="mpc", adapt={"updates": 0}, mpc={"samples": 64, "iterations": 2})
+    untrained = slider.adapt(near(-1), planner="mpc", adapt={"updates": 0})
     evaluation = untrained.evaluate(4)
     assert (evaluation.mean > -7, evaluation.ms_per_action > 0, untrained.forecast.expected_return) == (
         True,

@@ -110,5 +110,6 @@ class Policy:
             learner = TaskLearner(model, self._config.adapt)
         learner.load_state_dict(section("task", self._weights))
         if self.planner == "mpc":
-            return Agent(model, Mpc(model, learner.reward, learner.policy, self._config.mpc))
+            settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
+            return Agent(model, Mpc(model, learner.reward, learner.policy, settings))
         return Agent(model, learner.policy)

@@ -46,13 +46,16 @@ def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
 class _Lines:
     def __init__(self, label: str, total: int, done: int) -> None:
         self._label, self._total, self._done = label, total, done
-        self._began = self._said = time.monotonic()
+        self._began = time.monotonic()
+        self._said: float | None = None
 
     def __call__(self, amount: int) -> None:
         now, counts = time.monotonic(), f"{self._label}: {amount:,} of {self._total:,}"
         if amount >= self._total > self._done:
             say(f"{counts}, took {timedelta(seconds=round(now - self._began))}")
             self._done = amount
+        elif self._said is None:  # the first piece of work may have included compiling
+            self._said, self._done = now, amount
         elif now - self._said >= _LINE_SECONDS and amount > self._done:
             left = (self._total - amount) * (now - self._said) / (amount - self._done)
             say(f"{counts}, {timedelta(seconds=round(left))} left")

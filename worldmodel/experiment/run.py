@@ -133,7 +133,7 @@ class Run:
             raise UserError(_nothing_stored(str(name), shots, steps, stored))
         folder = max(reversed(matching), key=lambda each: each.record["steps"])
         trained = {key: value for key, value in folder.record["settings"].items() if not key.startswith("compute.")}
-        chosen = self._with_settings(self.config.override(trained), settings, ("mpc.", "compute."))
+        chosen = self._with_settings(self.config.override(trained), settings, ("mpc.", "mpc_alone.", "compute."))
         return Policy(self._site, folder, chosen, planner or folder.record["planner"], resolved)
 
     @staticmethod

@@ -72,6 +72,8 @@ class Config:
     actor: ActorSettings = ActorSettings()
     adapt: AdaptSettings = AdaptSettings()
     mpc: MpcSettings = MpcSettings()
+    mpc_alone: MpcSettings = MpcSettings(samples=128, horizon=16, deviation=0.8)
+    """With no trained policy to follow and no critic to close its plans, MPC must look wider and further."""
     save: SaveSettings = SaveSettings()
     compute: ComputeSettings = ComputeSettings()
 
@@ -102,7 +104,7 @@ class Config:
 
 
 _VALIDATOR = pydantic.TypeAdapter(Config)
-ADAPTATION_SECTIONS = ("adapt.", "mpc.", "compute.")
+ADAPTATION_SECTIONS = ("adapt.", "mpc.", "mpc_alone.", "compute.")
 """The settings that can still be chosen once a run is explored."""
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -120,6 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "actor": {"units": 32, "starts": 32, "horizon": 4},
         },
         "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
+        "mpc_alone": {"samples": 64, "horizon": 3},
         "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
         "compute": {"compile": False, "threads": 1, "workers": 0},
     },
@@ -135,7 +138,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             "updates": 3000,
             "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
         },
-        "mpc": {"samples": 512, "iterations": 3},
+        "mpc": {"samples": 512},
+        "mpc_alone": {"samples": 1024, "iterations": 3},
     },
 }
 
