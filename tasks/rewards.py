@@ -3,7 +3,6 @@
 import inspect
 import math
 import numbers
-import textwrap
 import traceback
 from collections.abc import Callable
 from contextlib import closing
@@ -16,10 +15,12 @@ from tasks import dmc
 from tasks.environments import spaces_of
 from tasks.errors import UserError, unknown_name
 from tasks.extra_rewards import EXTRA_REWARDS
+from tasks.reward_source import source_of
 from tasks.spaces import Spaces
 from tasks.user_code import load_object
 
 RewardLike = str | Callable[..., Any]
+_LARGEST = 1e30  # sums of these stay within float32
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ class Reward:
         """`value` as a finite number, or an error that says what it was."""
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value.item()
-        if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
+        if isinstance(value, numbers.Real | np.bool_) and abs(value) < _LARGEST:
             return float(value)
         if isinstance(value, numbers.Real):
             found = "NaN" if math.isnan(value) else str(value)
         else:
             found = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)[:80]
-        raise UserError(f"The reward {self.name!r} returned {found}; it must return one finite number.")
+        raise UserError(f"The reward {self.name!r} returned {found}; it must return one number within ±{_LARGEST:g}.")
 
     def compute(self, function: Callable[..., Any], *arguments: Any) -> float:
         try:
@@ -72,7 +73,7 @@ def _built_in(name: str, env_name: str, spaces: Spaces) -> Reward:
     domain, explored = dmc.parse(env_name)
     extras = EXTRA_REWARDS.get(domain, {})
     if name in extras:
-        return _from_function(name, extras[name])
+        return Reward(name, "physics", f"# The built-in reward {name} for {domain}.\n", extras[name])
     if name not in dmc.task_names(domain):
         valid = [*dmc.task_names(domain), *extras, "env"]
         raise unknown_name(f"{domain} reward", name, valid, "Your own is given as file.py:function.")
@@ -89,11 +90,7 @@ def _built_in(name: str, env_name: str, spaces: Spaces) -> Reward:
 def _from_function(name: str, function: Any) -> Reward:
     if not callable(function):
         raise UserError(f"The reward {name!r} is {function!r}, not a function.")
-    try:
-        source = textwrap.dedent(inspect.getsource(function))
-    except (OSError, TypeError):
-        source = f"# The source of {name} was not available.\n"
-    signature = inspect.signature(function)
+    source, signature = source_of(function), inspect.signature(function)
     if _takes(signature, 1):
         return Reward(name, "physics", source, function)
     if _takes(signature, 3):

@@ -88,11 +88,11 @@ def choose_config(
 
 def _check_resume(folder: RunFolder, env: str, spaces: dict[str, Any], config: Config) -> None:
     manifest = folder.manifest
-    stored = {"env": manifest["env"], **stored_config(manifest).flat()}
+    pairs = {"env": (manifest["env"], env)} | stored_config(manifest).differences(config)
     differences = [
-        f"{name} is {stored[name]} there and {value} here"
-        for name, value in {"env": env, **config.flat()}.items()
-        if value != stored[name] and not name.startswith(_FREE_ON_RESUME)
+        f"{name} is {there} there and {here} here"
+        for name, (there, here) in pairs.items()
+        if there != here and not name.startswith(_FREE_ON_RESUME)
     ]
     if spaces != manifest["spaces"]:
         differences.append("the observation or action space differs")

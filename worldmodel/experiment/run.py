@@ -18,8 +18,8 @@ from worldmodel.experiment.policy import Policy, check_planner
 from worldmodel.experiment.site import Site
 from worldmodel.model.world import WorldModel
 from worldmodel.quantities import checked_count
-from worldmodel.runs.adaptations import AdaptationFolder
-from worldmodel.runs.config import ADAPTATION_SECTIONS, Config, flatten, from_preset, read_settings
+from worldmodel.runs.adaptations import AdaptationFolder, choose
+from worldmodel.runs.config import ACTING_SECTIONS, ADAPTATION_SECTIONS, flatten, from_preset, read_settings
 from worldmodel.runs.summary import summarise
 
 
@@ -77,12 +77,14 @@ class Run:
 
         A list of rewards shares the work, and gives their policies by name. `at` uses the model and the
         data as they were at that many steps. `preset`, `config` and `settings` choose the `adapt`, `mpc`
-        and `compute` settings. With `evaluable`, an environment that cannot be made is refused before training.
+        and `compute` settings and the seed. With `evaluable`, an environment that cannot be made
+        is refused before training.
         """
         several = isinstance(reward, list | tuple)
-        rewards = _named_apart([self._site.reward(each) for each in (reward if several else [reward])])  # type: ignore[arg-type, union-attr]
+        given: Any = reward if several else [reward]
+        rewards = _named_apart([self._site.reward(each) for each in given])
         base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
-        chosen = self._with_settings(self._with_settings(base, read_settings(config)), settings)
+        chosen = base.override(read_settings(config) | dict(flatten(settings)), only=("seed", *ADAPTATION_SECTIONS))
         check_planner(planner, chosen)
         request = Request(chosen, planner, checked_count("shots", shots), _steps(at))
         if request.shots and not chosen.adapt.updates:
@@ -111,39 +113,16 @@ class Run:
         Your own reward's bare name is enough to act. To evaluate, give the reward itself.
         """
         stored = AdaptationFolder.all_in(self._site.folder)
-        own = [each for each in stored if each.record["reward"] == reward]
         try:
             resolved = self._site.reward(reward)
         except UserError:
-            if not own:
+            if not any(each.record["reward"] == reward for each in stored):
                 raise
             resolved = None
-        name, shots, steps = resolved.name if resolved else reward, checked_count("shots", shots), _steps(at)
-        matching = [
-            each
-            for each in (stored if resolved else own)
-            if each.record["shots"] == shots
-            and steps in (None, each.record["steps"])
-            and (
-                resolved is None
-                or (each.record["reward"].partition("#")[0], each.record["source"]) == (name, resolved.source)
-            )
-        ]
-        if not matching:
-            raise UserError(_nothing_stored(str(name), shots, steps, stored))
-        folder = max(reversed(matching), key=lambda each: each.record["steps"])
+        folder = choose(stored, resolved or str(reward), checked_count("shots", shots), _steps(at))
         trained = {key: value for key, value in folder.record["settings"].items() if not key.startswith("compute.")}
-        chosen = self._with_settings(self.config.override(trained), settings, ("mpc.", "mpc_alone.", "compute."))
+        chosen = self.config.override(trained).override(settings, only=ACTING_SECTIONS)
         return Policy(self._site, folder, chosen, planner or folder.record["planner"], resolved)
-
-    @staticmethod
-    def _with_settings(base: Config, settings: dict[str, Any], free: tuple[str, ...] = ADAPTATION_SECTIONS) -> Config:
-        chosen, before = base.override(settings), base.flat()
-        for name, _ in flatten(settings):
-            if chosen.flat()[name] != before[name] and not name.startswith(free):
-                sections = ", ".join(f"{section}*" for section in free)
-                raise UserError(f"The setting {name} is fixed by now. Those that can be chosen here are {sections}.")
-        return chosen
 
 
 def _steps(at: int | str | None) -> int | None:
@@ -161,15 +140,3 @@ def _named_apart(rewards: list[Reward]) -> list[Reward]:
         count = seen[reward.name]
         named.append(reward if count == 1 else dataclasses.replace(reward, name=f"{reward.name}#{count}"))
     return named
-
-
-def _nothing_stored(name: str, shots: int, steps: int | None, stored: list[AdaptationFolder]) -> str:
-    wanted = (
-        f"{name!r} as it is written now"
-        + (f", {shots} shots" if shots else "")
-        + (f", at {steps} steps" if steps else "")
-    )
-    have = sorted(
-        {f"{each.record['reward']} ({each.record['shots']} shots, {each.record['steps']} steps)" for each in stored}
-    )
-    return f"No policy has been adapted to {wanted}. Adapt to it first. Stored: {', '.join(have) or 'none'}."

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tasks.errors import UserError
+from tasks.rewards import Reward
 from worldmodel.runs.folder import RunFolder, read_json, write_json
 
 _RECORD = "adaptation.json"
@@ -50,6 +52,26 @@ class AdaptationFolder:
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
         record = read_json(self.path / _RECORD)
         self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
+
+
+def choose(stored: list[AdaptationFolder], reward: Reward | str, shots: int, steps: int | None) -> AdaptationFolder:
+    """Of those adapted to this very reward (or to this bare name), the newest with the most exploration."""
+
+    def fits(record: dict[str, Any]) -> bool:
+        if record["shots"] != shots or steps not in (None, record["steps"]):
+            return False
+        if isinstance(reward, str):
+            return bool(record["reward"] == reward)
+        return (record["reward"].partition("#")[0], record["source"]) == (reward.name, reward.source)
+
+    if matching := [each for each in stored if fits(each.record)]:
+        return max(reversed(matching), key=lambda each: each.record["steps"])
+    name = reward if isinstance(reward, str) else reward.name
+    have = sorted({"{reward} ({shots} shots, {steps} steps)".format(**each.record) for each in stored})
+    raise UserError(
+        f"No policy fits {name!r} as it is written now, with {shots} shots{f' at {steps} steps' if steps else ''}. "
+        f"Adapt to it first. Stored: {', '.join(have) or 'none'}."
+    )
 
 
 def _number(path: Path) -> int:

@@ -84,8 +84,8 @@ class Config:
     def for_adaptation(self) -> dict[str, Any]:
         return {name: value for name, value in self.flat().items() if name.startswith(ADAPTATION_SECTIONS)}
 
-    def override(self, settings: Mapping[str, Any]) -> "Config":
-        """A copy with `settings`, which may be nested or dotted, and their values text."""
+    def override(self, settings: Mapping[str, Any], only: tuple[str, ...] = ("",)) -> "Config":
+        """A copy with `settings`, nested or dotted, perhaps as text. Only names that begin as in `only` may change."""
         flat = self.flat()
         for name, value in flatten(settings):
             if name not in flat:
@@ -100,11 +100,20 @@ class Config:
             raise UserError(f"The setting {name} cannot be {first['input']!r}: {reason}.") from None
         if config.explorer not in EXPLORERS:
             raise unknown_name("explorer", config.explorer, EXPLORERS)
+        for name in self.differences(config):
+            if not name.startswith(only):
+                free = ", ".join(f"{start}*" if start.endswith(".") else start for start in only)
+                raise UserError(f"The setting {name} is fixed by now. Those that can be chosen here are {free}.")
         return config
+
+    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+        theirs = other.flat()
+        return {name: (value, theirs[name]) for name, value in self.flat().items() if value != theirs[name]}
 
 
 _VALIDATOR = pydantic.TypeAdapter(Config)
-ADAPTATION_SECTIONS = ("adapt.", "mpc.", "mpc_alone.", "compute.")
+ACTING_SECTIONS = ("mpc.", "mpc_alone.", "compute.")
+ADAPTATION_SECTIONS = ("adapt.", *ACTING_SECTIONS)
 """The settings that can still be chosen once a run is explored."""
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -124,7 +133,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
         "mpc_alone": {"samples": 64, "horizon": 3},
         "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
-        "compute": {"compile": False, "threads": 1, "workers": 0},
+        "compute": {"precision": "float32", "compile": False, "threads": 1, "workers": 0},
     },
     "cpu": {},
     "gpu": {
