@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from tasks import workers
-from tasks.environments import Environment
+from tasks.environments import Environment, own_registrations
 from tasks.episodes import Episode
 from tasks.recorder import Outcome, Recorder
 
@@ -17,7 +19,7 @@ class EnvironmentBatch:
     def __init__(
         self, environment: Environment, size: int, action_repeat: int, step_limit: int, processes: int = 0
     ) -> None:
-        group = partial(_Group, partial(Recorder, environment, action_repeat, step_limit))
+        group = partial(_Group, partial(Recorder, environment, action_repeat, step_limit), own_registrations())
         self._workers = workers.start([group] * min(max(processes, 1), size), processes > 0)
         self.size = size
 
@@ -53,7 +55,9 @@ class EnvironmentBatch:
 class _Group:
     """One worker's share of the environments."""
 
-    def __init__(self, make: partial[Recorder]) -> None:
+    def __init__(self, make: partial[Recorder], registrations: dict[str, EnvSpec]) -> None:
+        for name, spec in registrations.items():
+            gymnasium.registry.setdefault(name, spec)
         self._make = make
         self._recorders: dict[int, Recorder] = {}
 

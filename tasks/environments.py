@@ -1,11 +1,12 @@
 """From what the user names to a factory of Gymnasium environments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tasks import dmc
 from tasks.errors import UserError, unknown_name
@@ -51,7 +52,24 @@ def resolve(env: str | Factory) -> Environment:
     if env not in gymnasium.registry:
         names = [*gymnasium.registry, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
         raise unknown_name("environment", env, names)
-    return Environment(env, partial(gymnasium.make, gymnasium.spec(env)))
+    return Environment(env, partial(gymnasium.make, env))
+
+
+def make_env(env: str) -> gymnasium.Env[Any, Any]:
+    """A Gymnasium environment by any name that `explore` takes, such as `dmc/walker-run`, with no action repeat."""
+    return resolve(env).make()
+
+
+def own_registrations() -> dict[str, EnvSpec]:
+    """What the user's program has registered with Gymnasium, in a form that a worker can register too."""
+    specs = {}
+    for name, spec in gymnasium.registry.items():
+        entry = spec.entry_point
+        if isinstance(entry, str) and entry.startswith("__main__:"):  # workers have another main module
+            specs[name] = replace(spec, entry_point=load_env_creator(entry))
+        elif not (entry if isinstance(entry, str) else getattr(entry, "__module__", "")).startswith("gymnasium."):
+            specs[name] = spec
+    return specs
 
 
 def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:

@@ -97,7 +97,8 @@ class _Process:
 
 def serve() -> None:
     """A worker's main loop. It ends when the parent's pipe closes, so no worker outlives its parent."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent needs us while it saves
+        signal.signal(number, signal.SIG_IGN)
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what users print must not land in the replies
     target = None

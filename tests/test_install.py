@@ -11,10 +11,22 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = """
-import gymnasium, worldmodel as wm
+import pathlib, re, gymnasium, worldmodel as wm
+from gymnasium.envs.classic_control import PendulumEnv
+
+class Mine(PendulumEnv):
+    pass
+
+gymnasium.register("Mine-v0", "__main__:Mine", max_episode_steps=50)
 print(wm.__file__)
-run = wm.explore(lambda: gymnasium.make("Pendulum-v1"), out="run", preset="tiny", steps=600, compute={"workers": 1})
+run = wm.explore(lambda: gymnasium.make("Mine-v0"), out="run", preset="tiny", steps=600, compute={"workers": 1})
 print(len(run.adapt(lambda observation, action, after: after[0]).evaluate(episodes=2).returns))
+
+env = wm.make_env("dmc/walker")
+env.reset(seed=0)
+env.step(env.action_space.sample())
+maps = pathlib.Path("/proc/self/maps")
+print(re.findall("libGL|libEGL|libOSMesa", maps.read_text()) if maps.exists() else [])
 """
 
 
@@ -72,4 +84,4 @@ def test_an_unguarded_script_from_a_git_url(project, tmp_path):
     environment = install(f"git+{project.as_uri()}", tmp_path / "site")
     (tmp_path / "home/script.py").write_text(SCRIPT)
     printed = call(sys.executable, "script.py", env=environment, cwd=tmp_path / "home")
-    assert printed.split() == [str(tmp_path / "site/worldmodel/__init__.py"), "2"]
+    assert printed.split() == [str(tmp_path / "site/worldmodel/__init__.py"), "2", "[]"]

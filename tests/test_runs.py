@@ -58,7 +58,7 @@ def test_an_interrupted_run_resumes(mishap, raised, tmp_path):
     assert wm.load(tmp_path / "run").info()["steps"] == (1110 if raised is KeyboardInterrupt else 700)
     run = wm.explore(interrupted, **arguments)
     assert run.info()["steps"] == sum(episode.steps for episode in run.episodes()) == 1500
-    assert logged_steps(run) == [500, 1000, 1110, 1500] if raised is KeyboardInterrupt else [500, 1000, 1500]
+    assert logged_steps(run) == ([500, 1000, 1110, 1500] if raised is KeyboardInterrupt else [500, 1000, 1500])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from worldmodel.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
+    from tasks.environments import make_env
     from tasks.episodes import Episode
     from tasks.errors import UserError
     from tasks.extra_rewards import tolerance
@@ -16,7 +17,18 @@ if TYPE_CHECKING:
     from worldmodel.experiment.policy import Policy
     from worldmodel.experiment.run import Run, load
 
-__all__ = ["Episode", "Evaluation", "Forecast", "Policy", "Run", "UserError", "explore", "load", "tolerance"]
+__all__ = [
+    "Episode",
+    "Evaluation",
+    "Forecast",
+    "Policy",
+    "Run",
+    "UserError",
+    "explore",
+    "load",
+    "make_env",
+    "tolerance",
+]
 
 # Read when torch loads. By default its idle threads spin for so long that, beside any other busy
 # process, training is ten times slower.
@@ -32,6 +44,7 @@ _HOMES = {
     "UserError": "tasks.errors",
     "explore": "worldmodel.experiment.launch",
     "load": "worldmodel.experiment.run",
+    "make_env": "tasks.environments",
     "tolerance": "tasks.extra_rewards",
 }
 

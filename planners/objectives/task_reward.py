@@ -39,7 +39,7 @@ class TaskReward(Objective):
 
     def fit(self, latent: Tensor, rewards: Tensor) -> Tensor:
         """One step on states [M, N, F] and the rewards [M, N] for arriving in them. Returns each member's loss."""
-        error: Tensor = self.head(latent).squeeze(-1) - (rewards - self.offset) / self.scale
+        error: Tensor = self.head(latent).squeeze(-1) - ((rewards - self.offset) / self.scale).float()
         loss = error.square().mean(1)
         self.optimiser.minimise(loss.sum())
         return loss.detach()

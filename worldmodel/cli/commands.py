@@ -25,15 +25,12 @@ def demo(arguments: Namespace) -> Result:
 
 
 def explore(arguments: Namespace) -> Result:
-    if arguments.print_config:
-        from worldmodel.experiment.launch import choose_config
+    from worldmodel.experiment.launch import choose_config
 
-        folder = RunFolder(arguments.out) if arguments.out else None
-        return {
-            "config": dataclasses.asdict(
-                choose_config(folder, arguments.preset, arguments.config, arguments.settings)[1]
-            )
-        }
+    folder = RunFolder(arguments.out) if arguments.out else None
+    _, config = choose_config(folder, arguments.preset, arguments.config, arguments.settings)
+    if arguments.print_config:
+        return {"config": dataclasses.asdict(config)}
     if not (arguments.env and arguments.out):
         raise UserError("explore needs an environment and a folder: worldmodel explore dmc/walker --out runs/walker")
     options = {"out": arguments.out, "preset": arguments.preset, "config": arguments.config}
@@ -78,11 +75,8 @@ def ui(arguments: Namespace) -> Result:
         return {"url": tracking.without_credentials(uri)}
     if tracking.uses_own_store() and not (folder / tracking.STORE).exists():
         raise UserError(f"There is no {tracking.STORE} in {folder}. Give a run, or the folder that holds your runs.")
-    url = f"http://127.0.0.1:{arguments.port}"
-    say(f"MLflow is starting at {url}. Ctrl-C stops it.")
-    if status := tracking.serve(uri, arguments.port):
-        raise OSError(f"MLflow's server ended with status {status}. If the port is taken, give another --port.")
-    return {"url": url}
+    say(f"MLflow is starting at http://127.0.0.1:{arguments.port}. Ctrl-C stops it.")
+    return tracking.serve(uri, arguments.port)
 
 
 def _runs_folder(arguments: Namespace) -> Path:

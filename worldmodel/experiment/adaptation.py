@@ -111,7 +111,7 @@ class Adaptation:
             "steps": self._steps,
             "shots": request.shots,
             "planner": request.planner,
-            "settings": config.for_adaptation(),
+            "settings": config.for_adaptation() | {"seed": config.seed},
             "forecast": dataclasses.asdict(outlook),
             "evaluations": [],
         }

@@ -20,7 +20,7 @@ class Experience(NamedTuple):
     latent: Tensor
     """[N, F]"""
     rewards: Tensor
-    """[M, N]"""
+    """[M, N], in float64: a small reward may ride on a large constant."""
     terminal: Tensor
     episode: Tensor
     """[N], the row's episode's number."""
@@ -31,8 +31,7 @@ class Experience(NamedTuple):
 
     def weights(self, rewarded: float) -> Tensor:
         """[M, N] chances: uniform, but for the share `rewarded`, which goes by reward above the mean."""
-        rewards = self.rewards.double()
-        above = (rewards - rewards.mean(1, keepdim=True)).clamp(min=0) + 1e-300
+        above = (self.rewards - self.rewards.mean(1, keepdim=True)).clamp(min=0) + 1e-300
         return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
 
 
@@ -49,7 +48,7 @@ def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarr
             terminal[end - 1] = episode.terminated
             starts.append(states[0].clone())
             spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
-    rewards = torch.as_tensor(np.concatenate(labels).T.copy(), dtype=torch.float32, device=device)
+    rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
     numbers = torch.repeat_interleave(lengths).to(device)
     return Experience(latent, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item())
 

@@ -30,7 +30,9 @@ class Exploration(lightning.LightningModule):
         brief = Brief(frozen_view(model), config.actor, config.bonus_weight, config.task_weight)
         self.explorer = EXPLORERS[config.explorer](brief)
         self.agent = Agent(brief.model, self.explorer)
-        self.replay = Replay(config.collect.capacity, spaces.observation_size, spaces.action_size, device)
+        # A step adds one row, and another if it ends an episode.
+        capacity = min(config.collect.capacity, 2 * (config.steps + config.collect.envs))
+        self.replay = Replay(capacity, spaces.observation_size, spaces.action_size, device)
         self._captured_update = Captured(self.update, device)
         self._optimisers = self.configure_optimizers()
         self._totals: Metrics = {}

@@ -40,7 +40,7 @@ def forecast(
     trained: bool,
 ) -> Forecast:
     """For one reward: `learner` and `experience` have one member. `starts` [N, F] are the task's own."""
-    rewards = experience.rewards[0].double()
+    rewards = experience.rewards[0]
     low, high, deviation = rewards.min().item(), rewards.max().item(), rewards.std(correction=0).item()
     rewarded = int((rewards > (low + high) / 2).sum())
     returns = rewards.new_zeros(len(experience.starts)).index_add_(0, experience.episode, rewards)

@@ -95,7 +95,8 @@ class Policy:
         episodes, seed = checked_count("episodes", episodes, least=1), checked_count("seed", seed)
         seeds = [episode_seed(config.seed, _SEED_STREAM, seed, number, 0) for number in range(episodes)]
         environment = site.environment(reward)
-        with accelerated(config.compute, seeds[0]) as device:
+        exact = dataclasses.replace(config.compute, precision="float32", compile=False)  # as `act` computes
+        with accelerated(exact, seeds[0]) as device:
             agent = self._build(device)
             if at_random:
                 agent = Agent(agent.model, Uniform(agent.model.action_size))

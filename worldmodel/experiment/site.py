@@ -56,7 +56,7 @@ class Site:
                 "imports code. Name it again with --env, or env= in Python."
             )
         environment = environments.resolve(self._env or self.env_name)
-        if environment.name != self.env_name and ":" not in self.env_name:
+        if environment.name != self.env_name and ":" not in self.env_name + environment.name:
             raise UserError(f"{self.folder.path} explored {self.env_name}, not {environment.name}.")
         with closing(environment.make()) as env:
             if environments.spaces_of(env) != self.folder.spaces:

@@ -62,17 +62,9 @@ class TaskLearner(nn.Module):
     @torch.no_grad()
     def reward_error(self, experience: Experience, rows: Tensor) -> Tensor:
         """Each head's root-mean-square error [M] on `rows`, in the reward's own units."""
-        squares = [
-            (
-                self.reward.predict(experience.latent[part].expand(self.policy.members, -1, -1))
-                - experience.rewards[:, part]
-            )
-            .double()
-            .square()
-            .sum(1)
-            for part in rows.split(8192)
-        ]
-        return (torch.stack(squares).sum(0) / len(rows)).sqrt()
+        parts = (experience.latent[part].expand(self.policy.members, -1, -1) for part in rows.split(8192))
+        predicted = torch.cat([self.reward.predict(part) for part in parts], 1)
+        return (predicted - experience.rewards[:, rows]).square().mean(1).sqrt()
 
     def _train(
         self, label: str, update: Callable[[], Metrics], updates: int, optimisers: list[Soap], learning_rate: float

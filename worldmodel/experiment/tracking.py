@@ -3,13 +3,12 @@
 import logging
 import math
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from urllib.parse import quote, urlsplit
 
 import filelock
@@ -40,25 +39,13 @@ def uses_own_store() -> bool:
     return not os.environ.get("MLFLOW_TRACKING_URI")
 
 
-def serve(uri: str, port: int) -> int:
-    """Run MLflow's UI for this machine alone, until it is stopped. Returns its exit status."""
+def serve(uri: str, port: int) -> NoReturn:
+    """Become MLflow's UI, for this machine alone."""
     prepare_mlflow()
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, *f"-P -m mlflow server --host 127.0.0.1 --port {port} --workers 1".split()]
     # The URI may hold a password, which a command line would show to every user. Jobs are for features we do not use.
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return subprocess.call(command, env=os.environ | settings, stdout=2)
+    os.execve(sys.executable, command, os.environ | settings)
 
 
 def tracking_uri(runs: Path) -> str:
