@@ -7,7 +7,7 @@ from tasks.extra_rewards import tolerance
 from worldmodel.experiment.launch import explore
 from worldmodel.runs.config import read_settings
 
-_STEPS = 160_000
+_STEPS = 200_000
 
 
 def park(physics: Any) -> float:

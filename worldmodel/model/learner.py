@@ -17,7 +17,6 @@ from worldmodel.quantities import Length, Positive, Share, Size, Weight
 from worldmodel.replay.buffer import Batch
 
 Metrics = dict[str, Tensor]
-_SMALL_OBSERVATION = 24
 _RESAMPLE_SHARE = 0.8
 
 
@@ -95,8 +94,6 @@ class ModelLearner(nn.Module):
         model, settings = self.model, self.settings
         h = latent[..., : model.rssm.recurrent]
         prior, follows = model.rssm.prior(h), 1 - first
-        # Errors count per feature, but a small observation weighs as much as one of 24, or KL would blur it.
-        features = max(target.shape[-1], _SMALL_OBSERVATION)
 
         reconstruction = (model.decoder(latent) - target).square().mean(-1)
         prediction = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square().mean(-1) * follows
@@ -106,7 +103,7 @@ class ModelLearner(nn.Module):
         continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
 
         errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
-        loss = features * errors + dynamics + settings.representation_weight * representation + continuation
+        loss = error_weight(target.shape[-1]) * errors + dynamics + settings.representation_weight * representation + continuation
         parts = {
             "reconstruction": reconstruction,
             "prediction": prediction,
@@ -114,6 +111,14 @@ class ModelLearner(nn.Module):
             "continuation": continuation,
         }
         return loss.mean(), {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+
+
+def error_weight(features: int) -> float:
+    """What the mean error over features counts against KL: their number, and more below 24 of them.
+
+    Small systems can be predicted, and must be controlled, far more finely than KL would otherwise allow.
+    """
+    return features if features >= 24 else min(24**3 / features**2, 500)
 
 
 @fused
