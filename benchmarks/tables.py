@@ -1,0 +1,100 @@
+"""Rewrite the tables and the figure of docs/results.md from benchmarks/results/zero_shot.csv.
+
+python benchmarks/tables.py
+"""
+
+import csv
+import re
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from scipy import stats
+from zero_shot import RESULTS, TASKS, read_rows
+
+DOCS = Path(__file__).parent.parent / "docs"
+EXTRA = {"flip", "run_backward", "flip_backward", "jump"}
+BENCHMARK = [(domain, task) for domain, tasks in TASKS.items() for task in tasks]
+FIFTEEN = [pair for pair in BENCHMARK if pair[1] not in EXTRA and pair != ("quadruped", "stand")]
+COLUMNS = {
+    "Actor": ("disagreement", "actor", "0"),
+    "MPC": ("disagreement", "mpc", "0"),
+    "Random explorer, actor": ("random", "actor", "0"),
+    "Random explorer, MPC": ("random", "mpc", "0"),
+    "20 shots, actor (few-shot)": ("disagreement", "actor", "20"),
+}
+
+
+def published():
+    rows = csv.DictReader(RESULTS.with_name("plan2explore_pixels.csv").read_text().splitlines())
+    return {(row["domain"], row["task"]): row for row in rows}
+
+
+def markdown(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def cell(by_seed):
+    if len(by_seed) < 2:
+        return "".join(f"{value:.0f}" for value in by_seed.values())
+    return f"{statistics.mean(by_seed.values()):.0f} ({', '.join(f'{by_seed[seed]:.0f}' for seed in sorted(by_seed))})"
+
+
+def table(rows, tasks, means, paper):
+    """A line for each task that was measured, and one for each of `means` in the columns that have all its tasks."""
+    scores = defaultdict(dict)
+    for row in rows:
+        scores[row["explorer"], row["planner"], row["shots"], row["domain"], row["task"]][row["seed"]] = float(
+            row["mean"]
+        )
+    columns = {name: key for name, key in COLUMNS.items() if any(scores[*key, *task] for task in tasks)}
+    budgets = ["500k", "1M"] if paper else []
+    lines = [
+        [" ".join(task), *(cell(scores[*key, *task]) for key in columns.values())]
+        + [f"{float(paper[task][budget]):.0f}" if task in paper else "" for budget in budgets]
+        for task in tasks
+        if any(scores[*key, *task] for key in columns.values())
+    ]
+    for name, group in means.items():
+        ours = [[scores[*key, *task] for task in group] for key in columns.values()]
+        ours = [[statistics.mean(each.values()) for each in column] if all(column) else [] for column in ours]
+        theirs = [
+            [float(paper[task][budget]) for task in group] if set(group) <= paper.keys() else [] for budget in budgets
+        ]
+        lines.append([f"**{name}**", *(f"**{statistics.mean(each):.0f}**" if each else "" for each in ours + theirs)])
+    return markdown(["Task", *columns, *(f"Paper, pixels, {budget}" for budget in budgets)], lines)
+
+
+def forecast_figure(rows):
+    rows = [row for row in rows if row["planner"] == "actor" and row["shots"] == "0"]
+    figure, axes = plt.subplots(figsize=(4.6, 4.4), layout="constrained")
+    axes.axline((0, 0), slope=1, color="0.8", zorder=0)
+    for explorer, marker in (("disagreement", "o"), ("random", "x")):
+        points = [(float(row["forecast"]), float(row["mean"])) for row in rows if row["explorer"] == explorer]
+        axes.scatter(*zip(*points, strict=True), marker=marker, s=22, label=f"{explorer} explorer")
+    axes.set(xlabel="Forecast return", ylabel="Real return", aspect="equal")
+    axes.legend(frameon=False)
+    figure.savefig(DOCS / "forecast.png", dpi=110)
+    rank = stats.spearmanr([float(row["forecast"]) for row in rows], [float(row["mean"]) for row in rows]).statistic
+    picture = "![Forecast against real return](forecast.png)"
+    return f"Over {len(rows)} zero-shot actors, the rank correlation is **{rank:.2f}**.\n\n{picture}"
+
+
+def main():
+    rows, page = read_rows(), DOCS / "results.md"
+    suite, own = [], []
+    for steps in sorted({int(row["steps"]) for row in rows}):
+        at_budget, title = [row for row in rows if int(row["steps"]) == steps], f"After {steps // 1000}k steps:\n\n"
+        means = {"Mean of walker's four": BENCHMARK[:4], "Mean of the fifteen": FIFTEEN}
+        suite.append(title + table(at_budget, BENCHMARK, means, published()))
+        if others := sorted({(row["domain"], row["task"]) for row in at_budget} - set(BENCHMARK)):
+            own.append(title + table(at_budget, others, {"Mean": others}, {}))
+    text = page.read_text()
+    for name, body in {"suite": "\n\n".join(suite), "own": "\n\n".join(own), "forecast": forecast_figure(rows)}.items():
+        text = re.sub(f"(<!-- {name} -->).*?(<!-- /{name} -->)", rf"\1\n{body}\n\2", text, flags=re.DOTALL)
+    page.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
