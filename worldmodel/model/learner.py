@@ -18,6 +18,7 @@ from worldmodel.replay.buffer import Batch
 
 Metrics = dict[str, Tensor]
 _RESAMPLE_SHARE = 0.8
+_TYPICAL_FEATURES = 24
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ class ModelLearner(nn.Module):
         continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
 
         errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
-        loss = error_weight(target.shape[-1]) * errors + dynamics + settings.representation_weight * representation + continuation
+        features = target.shape[-1]
+        kl = dynamics + settings.representation_weight * blur(features) * representation
+        loss = max(features, _TYPICAL_FEATURES) * errors + kl + continuation
         parts = {
             "reconstruction": reconstruction,
             "prediction": prediction,
@@ -113,12 +116,13 @@ class ModelLearner(nn.Module):
         return loss.mean(), {f"model/{name}": part.detach().mean() for name, part in parts.items()}
 
 
-def error_weight(features: int) -> float:
-    """What the mean error over features counts against KL: their number, and more below 24 of them.
+def blur(features: int) -> float:
+    """How much of the KL's pull on the posterior applies: all from 24 features, down to a twentieth.
 
-    Small systems can be predicted, and must be controlled, far more finely than KL would otherwise allow.
+    Small systems can be predicted, and must be controlled, far more finely than the full pull allows.
+    Raising the errors' weight instead would starve the prior, and rollouts would drift.
     """
-    return features if features >= 24 else min(24**3 / features**2, 500)
+    return min(max((features / _TYPICAL_FEATURES) ** 2, 0.05), 1)
 
 
 @fused
