@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 STORE = "mlflow.db"
 _BATCH = 900  # MLflow takes 1,000 values a call
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its page for LLMs
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own retries block each call for minutes when a server is down.
@@ -126,7 +127,7 @@ class Tracker:
             else:
                 # Left alone, a database store puts artifacts in the current folder.
                 artifacts = (runs / "mlflow-artifacts").as_uri() if self._uri.startswith("sqlite") else None
-                self._experiment = self._client.create_experiment(manifest["env"], artifacts)
+                self._experiment = self._client.create_experiment(manifest["env"], artifacts, _TRAINING_VIEW)
         # The id is read from a file, so it is reduced to hexadecimal digits before it enters a query.
         identity = f"{int(manifest['id'], 16):032x}"
         if found := self._client.search_runs([self._experiment], f"tags.run_folder_id = '{identity}'"):
