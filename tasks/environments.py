@@ -66,7 +66,8 @@ def own_registrations() -> dict[str, EnvSpec]:
     for name, spec in gymnasium.registry.items():
         entry = spec.entry_point
         if isinstance(entry, str) and entry.startswith("__main__:"):  # workers have another main module
-            specs[name] = replace(spec, entry_point=load_env_creator(entry))
+            creator: Any = load_env_creator(entry)
+            specs[name] = replace(spec, entry_point=creator)
         elif not (entry if isinstance(entry, str) else getattr(entry, "__module__", "")).startswith("gymnasium."):
             specs[name] = spec
     return specs

@@ -37,7 +37,7 @@ class Reward:
         """`value` as a finite number, or an error that says what it was."""
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value.item()
-        if isinstance(value, numbers.Real | np.bool_) and abs(value) < _LARGEST:
+        if isinstance(value, numbers.Real | np.bool_) and abs(float(value)) < _LARGEST:
             return float(value)
         if isinstance(value, numbers.Real):
             found = "NaN" if math.isnan(value) else str(value)
