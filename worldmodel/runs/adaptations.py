@@ -4,11 +4,13 @@ import itertools
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tasks.errors import UserError
-from tasks.rewards import Reward
 from worldmodel.runs.folder import RunFolder, read_json, write_json
+
+if TYPE_CHECKING:  # it loads dm_control, which `info` and `list` need not wait for
+    from tasks.rewards import Reward
 
 _RECORD = "adaptation.json"
 
@@ -54,7 +56,7 @@ class AdaptationFolder:
         self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
 
 
-def choose(stored: list[AdaptationFolder], reward: Reward | str, shots: int, steps: int | None) -> AdaptationFolder:
+def choose(stored: list[AdaptationFolder], reward: "Reward | str", shots: int, steps: int | None) -> AdaptationFolder:
     """Of those adapted to this very reward (or to this bare name), the newest with the most exploration."""
 
     def fits(record: dict[str, Any]) -> bool:
