@@ -81,7 +81,7 @@ def ours(config, stopwatch, with_task):
     class Timed(exploration.Exploration):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            parts = [self.learner.model, self.explorer.actor, self.explorer.critics]
+            parts = [self.learner.model, self.explorer.planner.actor, self.explorer.planner.critics]
             if with_task:
                 self.task = TaskLearner(self.agent.model, config.adapt)
                 self._optimisers = self.configure_optimizers()

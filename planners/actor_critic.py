@@ -29,7 +29,7 @@ _LOG_TEMPERATURES = math.log(1e-5), math.log(1.0)
 @dataclass(frozen=True)
 class ActorSettings:
     units: Size = 128
-    starts: Size = 96
+    starts: Size = 64
     """Imagined rollouts in each update, for each reward."""
     horizon: Size = 10
     discount: Discount = 0.98

@@ -8,6 +8,7 @@ from planners.base import Planner
 from planners.objectives.base import Objective
 from planners.objectives.disagreement import Disagreement
 from planners.objectives.task_reward import TaskReward
+from planners.perturbed import Perturbed
 from planners.uniform import Uniform
 from tasks.errors import UserError
 from worldmodel.model.world import WorldModel
@@ -33,7 +34,7 @@ def in_imagination(bonus: Callable[[WorldModel], Objective]) -> Callable[[Brief]
             streams.append(Stream(TaskReward(brief.model, brief.actor.units), brief.task_weight))
         if not streams:
             raise UserError("bonus_weight and task_weight are both 0, so the explorer has nothing to seek.")
-        return ActorCritic(brief.model, streams, brief.actor)
+        return Perturbed(ActorCritic(brief.model, streams, brief.actor), brief.model.action_size)
 
     return build
 

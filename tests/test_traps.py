@@ -55,7 +55,7 @@ def test_the_ensemble_the_reward_head_and_the_actor_leave_the_model_alone():
 
 
 def test_the_actor_gets_a_gradient_from_disagreement_through_actions_and_states():
-    explorer = exploration().explorer
+    explorer = exploration().explorer.planner
     imagined, _ = explorer.imagine(torch.randn(1, 8, 40))
     head = explorer.actor.output.weight
     for part in (
@@ -89,7 +89,7 @@ def test_an_imagined_rollout_feeds_its_own_states_back(monkeypatch):
     module = exploration()
     monkeypatch.setattr(torch, "randn", torch.zeros)
     start = torch.rand(1, 3, 40)
-    imagined, _ = module.explorer.imagine(start)
+    imagined, _ = module.explorer.planner.imagine(start)
     assert torch.equal(imagined.latent[:, 1:], imagined.next_latent[:, :-1])
     assert_close(imagined.next_latent[0], module.learner.model.imagine(start[0], imagined.action[0]))
     assert not torch.allclose(imagined.next_latent[0, 0], imagined.next_latent[0, -1])

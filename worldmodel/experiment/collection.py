@@ -42,7 +42,6 @@ class Collector:
         self._state = agent.initial(size)
         self._observation = torch.zeros(size, len(agent.model.standardiser.mean), device=device)
         self._first = torch.ones(size, device=device)
-        self._random_share = torch.linspace(0, config.collect.random_share, size, device=device).unsqueeze(1)
         self._choose = Captured(self._act, device)
         self._begin(list(range(size)))
 
@@ -83,9 +82,6 @@ class Collector:
 
     def _act(self) -> None:
         state = self._agent.step(self._state, self._observation, self._first, explore=True)
-        # Otherwise actions follow from states, and the model cannot tell which of the two caused what.
-        random = torch.rand_like(state.action) < self._random_share
-        state = state._replace(action=torch.where(random, torch.rand_like(state.action) * 2 - 1, state.action))
         for kept, new in zip(self._state, state, strict=True):
             kept.copy_(new)
 

@@ -19,6 +19,7 @@ from worldmodel.replay.buffer import Batch
 Metrics = dict[str, Tensor]
 _RESAMPLE_SHARE = 0.8
 _TYPICAL_FEATURES = 24
+_ERROR_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,14 @@ class Replayed(NamedTuple):
 
 
 class ModelLearner(nn.Module):
+    error: Tensor
+    """Each feature's recent squared error in one-step prediction."""
+
     def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
         super().__init__()
         self.model, self.average, self.settings = model, slow_copy(model), settings
         own = [weight for name, weight in model.named_parameters() if not name.startswith("ensemble.")]
+        self.register_buffer("error", torch.ones_like(model.standardiser.mean))
         self.optimiser = Soap(own, settings.learning_rate, clip=100)
         self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)
 
@@ -59,8 +64,9 @@ class ModelLearner(nn.Module):
         target = model.standardiser(batch.observation)
         embedding = _embed(model.encoder, target)
         latent, posterior = self._observe(batch, embedding)
-        loss, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
+        loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
         self.optimiser.minimise(loss)
+        self.error.lerp_(error, _ERROR_RATE)
         return Replayed(batch, latent.detach(), embedding.detach()), metrics
 
     def learn_ensemble(self, replayed: Replayed) -> Metrics:
@@ -91,13 +97,15 @@ class ModelLearner(nn.Module):
     @fused
     def _loss(
         self, target: Tensor, terminal: Tensor, first: Tensor, latent: Tensor, posterior: Gaussian
-    ) -> tuple[Tensor, Metrics]:
+    ) -> tuple[Tensor, Tensor, Metrics]:
         model, settings = self.model, self.settings
         h = latent[..., : model.rssm.recurrent]
         prior, follows = model.rssm.prior(h), 1 - first
 
-        reconstruction = (model.decoder(latent) - target).square().mean(-1)
-        prediction = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square().mean(-1) * follows
+        weight = precision(self.error)
+        miss = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square() * follows.unsqueeze(-1)
+        reconstruction = (weight * (model.decoder(latent) - target).square()).mean(-1)
+        prediction = (weight * miss).mean(-1)
         dynamics = kl_divergence(posterior.detach(), prior) * follows
         representation = kl_divergence(posterior, prior.detach()) * follows
         logit = model.continuation(latent).squeeze(-1)
@@ -113,7 +121,17 @@ class ModelLearner(nn.Module):
             "kl": dynamics,
             "continuation": continuation,
         }
-        return loss.mean(), {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+        error = miss.detach().sum((0, 1)) / follows.sum().clamp(min=1)
+        return loss.mean(), error, {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+
+
+def precision(error: Tensor) -> Tensor:
+    """Weights in inverse proportion to the features' errors, which leave the sum of the errors as it is.
+
+    Otherwise noisy sensors take all of the model's effort, and slow, exact features such as a body's tilt get none.
+    """
+    weight = 1 / (error + 1e-3 + 0.02 * error.mean())
+    return weight * error.sum() / (weight * error).sum()
 
 
 def blur(features: int) -> float:

@@ -26,8 +26,6 @@ class CollectSettings:
     prefill: Count = 4000
     """Steps of random actions before learning starts."""
     actions_per_update: Positive = 20
-    random_share: Share = 0.3
-    """Each action component is random with a chance that rises from 0 in the first environment to this in the last."""
     episode_limit: Size = 10_000
     """Longer episodes are cut here, as by a time limit."""
     capacity: Length = 2_000_000
@@ -51,7 +49,7 @@ class AdaptSettings:
     """Of the policy. With 0, only MPC can act."""
     rewarded_starts: Share = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
-    actor: ActorSettings = ActorSettings(horizon=12, discount=0.985, entropy=-1.1)
+    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
 

@@ -1,0 +1,40 @@
+"""An explorer whose actions are partly replaced by random ones, which are held for a while."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from planners.base import Planner
+from worldmodel.model.learner import Metrics, Replayed
+
+_LONGEST_HOLD = 32
+
+
+class Perturbed(Planner):
+    """Time passes in stretches, of 1 action on average in the first environment and of 32 in the last.
+
+    In half of them, some or all components are held at random values. Without that, actions follow from states,
+    so the model cannot tell which of the two caused what; and it never sees a body come to rest, which is
+    where task policies get stuck. The memory is which components are held, and at what.
+    """
+
+    def __init__(self, planner: Planner, action_size: int) -> None:
+        super().__init__()
+        self.planner, self._action_size = planner, action_size
+
+    def initial_memory(self, latent: Tensor) -> Tensor:
+        return latent.new_zeros(len(latent), 2, self._action_size)
+
+    def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        action = self.planner.act(latent, memory, explore)[0]
+        holds = torch.logspace(0, math.log2(_LONGEST_HOLD), len(latent), base=2, device=latent.device)
+        share = 1.2 * (2 * torch.rand_like(holds) - 1).unsqueeze(1)
+        # A third of the values lie at the bounds, where task policies spend much of their time.
+        values = (1.5 * (2 * torch.rand_like(action) - 1)).clamp(-1, 1)
+        drawn = torch.stack([(torch.rand_like(action) < share).float(), values], 1)
+        memory = torch.where((torch.rand_like(holds) * holds < 1).view(-1, 1, 1), drawn, memory)
+        return torch.where(memory[:, 0] > 0, memory[:, 1], action), memory
+
+    def learn(self, replayed: Replayed) -> Metrics:
+        return self.planner.learn(replayed)
