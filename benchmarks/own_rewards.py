@@ -5,34 +5,39 @@ from math import inf
 import worldmodel as wm
 
 
-def backwards(physics):
-    """Travel backwards at 2 m/s, in any posture."""
-    return wm.tolerance(-physics.horizontal_velocity(), (2, inf), margin=2, sigmoid="linear", value_at_margin=0)
+def _at_least(value, target):
+    return min(max(value / target, 0), 1)
 
 
-def crouch(physics):
-    """Hold the torso upright at 0.7 m."""
-    return wm.tolerance(physics.torso_height(), (0.65, 0.75), margin=0.3) * max(physics.torso_upright(), 0)
+def moonwalk(physics):
+    """Stand upright, and travel backwards at 1 m/s."""
+    standing = wm.tolerance(physics.torso_height(), (1.1, inf), margin=0.5) * (1 + physics.torso_upright()) / 2
+    return standing * _at_least(-physics.horizontal_velocity(), 1)
 
 
-def headstand(physics):
-    """Upside down, with both feet high."""
+def crawl(physics):
+    """Travel forwards at 1.5 m/s, with the torso below 0.6 m."""
+    return wm.tolerance(physics.torso_height(), (0, 0.6), margin=0.3) * _at_least(physics.horizontal_velocity(), 1.5)
+
+
+def bow(physics):
+    """Keep the torso level, face down, and above 0.9 m."""
+    level = wm.tolerance(physics.named.data.xmat["torso", "xz"], (0.9, 1), margin=0.6)
+    return level * wm.tolerance(physics.torso_height(), (0.9, inf), margin=0.4)
+
+
+def bounce(physics):
+    """Move the torso up or down at 2 m/s."""
+    return _at_least(abs(physics.named.data.qvel["rootz"].item()), 2)
+
+
+def kneel(physics):
+    """Hold the torso upright, with both knees bent past 2 radians."""
+    knees = physics.named.data.qpos[["left_knee", "right_knee"]].max()
+    return max(physics.torso_upright(), 0) * wm.tolerance(knees, (-inf, -2), margin=1)
+
+
+def legs_up(physics):
+    """Lie down, with both feet above 0.9 m."""
     feet = physics.named.data.xpos[["left_foot", "right_foot"], "z"].min()
-    return (1 - physics.torso_upright()) / 2 * wm.tolerance(feet, (1.2, inf), margin=0.8)
-
-
-def high_kick(physics):
-    """Stand with the left foot above 0.8 m."""
-    foot = physics.named.data.xpos["left_foot", "z"]
-    return wm.tolerance(physics.torso_height(), (1.1, inf), margin=0.5) * wm.tolerance(foot, (0.8, inf), margin=0.7)
-
-
-def splits(physics):
-    """The feet 1.4 m apart along the ground."""
-    left, right = physics.named.data.xpos[["left_foot", "right_foot"], "x"]
-    return wm.tolerance(abs(left - right), (1.4, inf), margin=1)
-
-
-def roll_back(physics):
-    """Turn the torso backwards at 4 rad/s."""
-    return min(max(-physics.named.data.qvel["rooty"].item() / 4, 0), 1)
+    return wm.tolerance(physics.torso_height(), (0, 0.3), margin=0.3) * wm.tolerance(feet, (0.9, inf), margin=0.6)
