@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/worldmodel demo --out runs/demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

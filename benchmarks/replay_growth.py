@@ -14,10 +14,13 @@ from pathlib import Path
 import numpy as np
 from provenance import provenance
 
+from planners.explorers import EXPLORERS
 from tasks import environments
 from tasks.recorder import Recorder
 from worldmodel.experiment.exploration import Exploration
+from worldmodel.experiment.explorer_module import Plan
 from worldmodel.nn.acceleration import accelerated
+from worldmodel.nn.team import Team
 from worldmodel.runs.config import from_preset
 
 
@@ -39,8 +42,9 @@ def main():
         recorder.reset(seed=0)
         episode = [recorder.step(action, 0) for action in np.random.default_rng(0).uniform(-1, 1, (500, 6))][-1].episode
     config = from_preset("cpu")
+    plan = Plan(None, config, None, EXPLORERS[config.explorer], episode.spaces, exact=True)
     with accelerated(config.compute, seed=0) as device:
-        small, large = (Exploration(episode.spaces, config, device) for _ in range(2))
+        small, large = (Exploration(plan, device, Team()) for _ in range(2))
         for module in (small, large):
             for _ in range(100):
                 module.replay.add_episode(episode)

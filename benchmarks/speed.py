@@ -1,7 +1,7 @@
 """Our exploration beside SheepRL's `p2e_dv3_exploration`, end to end on walker, in alternating blocks.
 
     pip install -e ".[bench]"
-    python benchmarks/speed.py [--shapes cpu large] [--json]
+    python benchmarks/speed.py [--shapes cpu pixels large] [--json]
 
 Each side runs its own real training loop in a process of its own (speed_sides.py), and pauses
 after every block of updates, so that all of them meet the same machine.

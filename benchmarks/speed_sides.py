@@ -6,17 +6,17 @@ import resource
 import sys
 import time
 
-os.environ.setdefault("MUJOCO_GL", "disable")
-
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tasks import rendering
 from tasks.workers import available_cores
 from worldmodel.runs.config import from_preset
 
 ACTION_REPEAT = 2
 SHAPES = {
     "cpu": {"cpu_block": 25, "settings": {}},
+    "pixels": {"cpu_block": 2, "settings": {"obs": "pixels", "size": 64, "collect": {"actions_per_update": 5}}},
     "large": {
         "cpu_block": 1,
         "settings": {
@@ -74,7 +74,7 @@ def count(*modules):
 
 def ours(config, stopwatch, with_task):
     import worldmodel
-    from worldmodel.experiment import exploration, launch
+    from worldmodel.experiment import exploration, training
     from worldmodel.experiment.task_learner import TaskLearner
     from worldmodel.nn import acceleration
 
@@ -104,20 +104,22 @@ def ours(config, stopwatch, with_task):
 
         def training_step(self, batch):
             # As in SheepRL, the random steps at the start earn no updates.
-            if self.collector.steps < config.collect.prefill:
-                self.collector.actions = 0
+            if self.ledger.steps < config.collect.prefill:
+                self.ledger.actions = 0
             super().training_step(batch)
 
-    launch.Exploration = Timed
+    training.Exploration = Timed
     settings = config.flat() | {"steps": 10**7, "action_repeat": ACTION_REPEAT}
     worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
 
 
 def sheeprl(config, stopwatch, precision):
+    if config.obs == "pixels":
+        rendering.prepare()
     from sheeprl import cli
     from sheeprl.algos.p2e_dv3 import p2e_dv3_exploration as algorithm
 
-    train, units = algorithm.train, config.model.units
+    train, units, pixels = algorithm.train, config.model.units, config.obs == "pixels"
 
     def timed(*arguments, **named):
         if "parameters" not in stopwatch.facts:
@@ -135,6 +137,7 @@ def sheeprl(config, stopwatch, precision):
         "recurrent_model.dense_units": units // 2,
         "transition_model.hidden_size": units // 4,
         "representation_model.hidden_size": units // 4,
+        "encoder.cnn_channels_multiplier": 14,  # which evens the counts with pictures
         "encoder.mlp_layers": 1,
         "observation_model.mlp_layers": 1,
         "discount_model.mlp_layers": 1,
@@ -153,8 +156,8 @@ def sheeprl(config, stopwatch, precision):
         "horizon": config.actor.horizon,
         "replay_ratio": 1 / config.collect.actions_per_update,
         "learning_starts": config.collect.prefill // ACTION_REPEAT,
-        **{f"cnn_keys.{part}": "[]" for part in ("encoder", "decoder")},
-        **{f"mlp_keys.{part}": "[state]" for part in ("encoder", "decoder")},
+        **{f"cnn_keys.{part}": "[rgb]" if pixels else "[]" for part in ("encoder", "decoder")},
+        **{f"mlp_keys.{part}": "[]" if pixels else "[state]" for part in ("encoder", "decoder")},
         **{f"world_model.{name}": value for name, value in world_model.items()},
     }
     settings = {
@@ -162,7 +165,8 @@ def sheeprl(config, stopwatch, precision):
         "env": "dmc",
         "env.num_envs": config.collect.envs,
         "env.action_repeat": ACTION_REPEAT,
-        "env.wrapper.from_pixels": False,
+        "env.wrapper.from_pixels": pixels,
+        "env.wrapper.from_vectors": not pixels,
         "env.capture_video": False,
         "num_threads": min(available_cores(), 4),
         "fabric.precision": precision,

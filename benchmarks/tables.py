@@ -1,4 +1,4 @@
-"""Rewrite the tables and the figure of docs/results.md from benchmarks/results/zero_shot.csv.
+"""Rewrite the tables and the figures of docs/results.md from benchmarks/results/zero_shot.csv.
 
 python benchmarks/tables.py
 """
@@ -13,6 +13,9 @@ import matplotlib.pyplot as plt
 from scipy import stats
 from zero_shot import RESULTS, TASKS, read_rows
 
+from worldmodel.report.figures import Line, panels
+
+BUDGET = 500_000
 DOCS = Path(__file__).parent.parent / "docs"
 EXTRA = {"flip", "run_backward", "flip_backward", "jump"}
 BENCHMARK = [(domain, task) for domain, tasks in TASKS.items() for task in tasks]
@@ -81,17 +84,42 @@ def forecast_figure(rows):
     return f"Over {len(rows)} zero-shot actors, the rank correlation is **{rank:.2f}**.\n\n{picture}"
 
 
+def curves_figure(rows, paper):
+    """For the tasks and seeds that were adapted at several budgets."""
+    curves = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if (row["explorer"], row["planner"], row["shots"]) == COLUMNS["Actor"]:
+            curves[row["domain"], row["task"]][row["seed"]].append(
+                [float(row[name]) for name in ("steps", "mean", "low", "high")]
+            )
+    charts = {}
+    for task, seeds in curves.items():
+        lines = [
+            Line(f"seed {seed}, states", *zip(*sorted(points), strict=True))
+            for seed, points in seeds.items()
+            if len(points) > 1
+        ]
+        if lines and task in paper:
+            lines.append(Line("paper, pixels", [5e5, 1e6], [float(paper[task][budget]) for budget in ("500k", "1M")]))
+        charts |= {" ".join(task): lines} if lines else {}
+    if not charts:
+        return "Not measured."
+    (DOCS / "curves.png").write_bytes(panels(charts, "Exploration steps"))
+    return "![Zero-shot return against exploration steps](curves.png)"
+
+
 def main():
     rows, page = read_rows(), DOCS / "results.md"
-    suite, own = [], []
-    for steps in sorted({int(row["steps"]) for row in rows}):
-        at_budget, title = [row for row in rows if int(row["steps"]) == steps], f"After {steps // 1000}k steps:\n\n"
-        means = {"Mean of walker's four": BENCHMARK[:4], "Mean of the fifteen": FIFTEEN}
-        suite.append(title + table(at_budget, BENCHMARK, means, published()))
-        if others := sorted({(row["domain"], row["task"]) for row in at_budget} - set(BENCHMARK)):
-            own.append(title + table(at_budget, others, {"Mean": others}, {}))
+    final = [row for row in rows if int(row["steps"]) == BUDGET]
+    others = sorted({(row["domain"], row["task"]) for row in final} - set(BENCHMARK))
+    sections = {
+        "suite": table(final, BENCHMARK, {"Mean of the fifteen": FIFTEEN}, published()),
+        "own": table(final, others, {"Mean": others}, {}) if others else "Not measured.",
+        "curves": curves_figure(rows, published()),
+        "forecast": forecast_figure(final),
+    }
     text = page.read_text()
-    for name, body in {"suite": "\n\n".join(suite), "own": "\n\n".join(own), "forecast": forecast_figure(rows)}.items():
+    for name, body in sections.items():
         text = re.sub(f"(<!-- {name} -->).*?(<!-- /{name} -->)", rf"\1\n{body}\n\2", text, flags=re.DOTALL)
     page.write_text(text)
 

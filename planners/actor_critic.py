@@ -1,4 +1,4 @@
-"""An actor and its critics, trained only on imagined rollouts, by gradients through the dynamics."""
+"""An actor and its critics, trained only on imagined rollouts."""
 
 import math
 from collections.abc import Sequence
@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from planners.actor import Actor, Draw
 from planners.base import Planner
-from planners.objectives.base import Objective, Transitions
+from planners.objectives.base import Transitions
 from planners.returns import lambda_returns, survival
+from planners.streams import Stream
 from worldmodel.model.learner import Metrics, Replayed
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.acceleration import fused
 from worldmodel.nn.copies import follow, slow_copy
-from worldmodel.nn.distributions import Gaussian, squashed_sample
 from worldmodel.nn.layers import MLP
 from worldmodel.nn.optimiser import Soap
 from worldmodel.quantities import Discount, Number, Positive, Share, Size
 
-_MIN_DEVIATION = 0.1
 _SLOW_CRITIC_RATE = 0.05
 _TEMPERATURE_RATE = 0.03
 _LOG_TEMPERATURES = math.log(1e-5), math.log(1.0)
@@ -36,18 +36,19 @@ class ActorSettings:
     return_mix: Share = 0.9
     """λ."""
     entropy: Number = -0.6
-    """The entropy per action dimension that the actor is held to. Uniform actions have 0.69."""
+    """The entropy that the actor is held to, for each amount. A uniform one has 0.69."""
     learning_rate: Positive = 2e-3
 
     def product_size(self, members: int = 1) -> int:
         return members * self.starts * self.units**2
 
 
-class Stream(NamedTuple):
-    """One source of reward. Each has a critic of its own."""
+class Rollouts(NamedTuple):
+    """[M, H, N, ...]"""
 
-    objective: Objective
-    weight: float = 1.0
+    transitions: Transitions
+    entropy: Tensor
+    log_chance: Tensor
 
 
 class ActorCritic(Planner):
@@ -64,91 +65,101 @@ class ActorCritic(Planner):
         # Bound methods, so that the model's weights are not counted among the planner's.
         self._predict, self._continues = model.rssm.predict, model.continues
         self._action_size, self._noise_size = model.action_size, model.rssm.stochastic
-
-        def network(outputs: int) -> MLP:
-            return MLP(model.latent_size, settings.units, 2, outputs, members, output_gain=0.01).to(model.device)
-
-        self.objectives = nn.ModuleList(stream.objective for stream in streams)
-        self._streams = list(streams)
-        self.actor = network(2 * model.action_size)
-        self.critics = nn.ModuleList(network(1) for _ in streams)
+        self.streams, self._streams = nn.ModuleList(streams), list(streams)
+        self.on_device = all(stream.on_device for stream in streams)
+        self.actor = Actor(model, settings.units, members).to(model.device)
+        critics = (MLP(model.latent_size, settings.units, 2, 1, members, output_gain=0.01) for _ in streams)
+        self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = slow_copy(self.critics)
         self.actor_optimiser = Soap(self.actor.parameters(), settings.learning_rate, clip=1)
         self.critic_optimiser = Soap(self.critics.parameters(), settings.learning_rate, clip=1)
-        self.register_buffer("log_temperature", torch.full((members,), math.log(1e-2), device=model.device))
+        self.register_buffer("log_temperature", torch.full((members, 2), math.log(1e-2), device=model.device))
 
     def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        policy = self._policy(latent)
-        return torch.tanh(policy.sample(torch.randn_like(policy.mean)) if explore else policy.mean), memory
+        if not explore:
+            return self.actor.likeliest(latent), memory
+        return self.actor.sample(
+            latent, torch.randn(len(latent), self._action_size, device=latent.device)
+        ).action, memory
 
     def value(self, latent: Tensor) -> Tensor:
         critics = zip(self._streams, self.slow_critics, strict=True)
         return torch.stack([stream.weight * critic(latent).squeeze(-1) for stream, critic in critics]).sum(0)
 
+    def watch(self, fresh: Transitions, first: Tensor) -> None:
+        for stream in self._streams:
+            stream.watch(fresh, first)
+
     def learn(self, replayed: Replayed) -> Metrics:
         metrics: Metrics = {}
         for stream in self._streams:
-            metrics |= stream.objective.learn(replayed)
+            metrics |= stream.learn(replayed)
         latent, terminal = replayed.latent.flatten(0, 1), replayed.batch.terminal.flatten()
         chosen = torch.randint(len(latent), (self.members, self.settings.starts), device=latent.device)
         return metrics | {name: value.mean() for name, value in self.improve(latent[chosen], terminal[chosen]).items()}
 
     def improve(self, starts: Tensor, terminal: Tensor) -> Metrics:
         """One update of the actor and critics from states [M, N, F]. Metrics are per member."""
-        imagined, entropy = self.imagine(starts)
-        loss, returns, weight, metrics = self._actor_loss(imagined, entropy, 1 - terminal)
+        rollouts = self.imagine(starts)
+        loss, returns, weight, mean_return = self._actor_loss(rollouts, 1 - terminal)
         self.actor_optimiser.minimise(loss)
 
-        critic_loss = self._critic_loss(imagined.latent.detach(), returns.detach(), weight.detach())
+        critic_loss = self._critic_loss(rollouts.transitions.state.detach(), returns.detach(), weight.detach())
         self.critic_optimiser.minimise(critic_loss.sum())
         follow(self.slow_critics, self.critics, _SLOW_CRITIC_RATE)
 
-        metrics = {name: value.detach() for name, value in (metrics | {"critic/loss": critic_loss}).items()}
-        shortfall = (self.settings.entropy - metrics["actor/entropy"]).clamp(-1, 1)
+        entropy = rollouts.entropy.detach().mean((1, 2))
+        shortfall = self.actor.shortfall(entropy, self.settings.entropy).clamp(-1, 1)
         self.log_temperature.add_(_TEMPERATURE_RATE * shortfall).clamp_(*_LOG_TEMPERATURES)
-        return metrics
+        return {
+            "actor/return": mean_return.detach(),
+            "actor/entropy": entropy.sum(-1),
+            "critic/loss": critic_loss.detach(),
+        }
 
-    def imagine(self, starts: Tensor) -> tuple[Transitions, Tensor]:
-        """Rollouts [M, H, N, ...] of the actor in the model, and its entropy along them."""
+    def imagine(self, starts: Tensor) -> Rollouts:
         shape = (self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self._action_size, device=starts.device)
         state_noise = torch.randn(*shape, self._noise_size, device=starts.device)
-        # With a gradient like every later state, so that one compiled step serves all.
-        latent, steps = starts.detach().requires_grad_(), []
+        # With a gradient like every later state, so that one compiled step serves all. Choices need none.
+        latent, steps = starts.detach().requires_grad_(self.actor.actions.amounts > 0), []
         for noises in zip(action_noise, state_noise, strict=True):
-            action, entropy, next_latent = self._imagine_step(latent, *noises)
-            steps.append((latent, action, next_latent, entropy))
+            draw, next_latent = self._imagine_step(latent, *noises)
+            steps.append((latent, draw.action, next_latent, draw.entropy, draw.log_chance))
             latent = next_latent
-        *transitions, entropies = (torch.stack(values, 1) for values in zip(*steps, strict=True))
-        return Transitions(*transitions), entropies
-
-    def _policy(self, latent: Tensor) -> Gaussian:
-        mean, raw = self.actor(latent).chunk(2, -1)
-        return Gaussian(mean, _MIN_DEVIATION + (1 - _MIN_DEVIATION) * torch.sigmoid(raw + 1))
+        *transitions, entropy, log_chance = (torch.stack(values, 1) for values in zip(*steps, strict=True))
+        return Rollouts(Transitions(*transitions), entropy, log_chance)
 
     @fused
-    def _imagine_step(self, latent: Tensor, action_noise: Tensor, state_noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _imagine_step(self, latent: Tensor, action_noise: Tensor, state_noise: Tensor) -> tuple[Draw, Tensor]:
         # The actor's input carries no gradient; the state and action that enter the dynamics do.
-        action, entropy = squashed_sample(self._policy(latent.detach()), action_noise)
-        return action, entropy, self._predict(latent, action, state_noise)
+        draw = self.actor.sample(latent.detach(), action_noise)
+        action = draw.action if self.actor.actions.amounts else draw.action.detach()
+        return draw._replace(action=action), self._predict(latent, action, state_noise)
 
     @fused
-    def _actor_loss(
-        self, imagined: Transitions, entropy: Tensor, alive: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Metrics]:
-        """−(Σ weight · λ-return + temperature · entropy), with each stream's returns and the states' weights."""
-        discount, mix = self.settings.discount, self.settings.return_mix
-        continues = self._continues(imagined.next_latent)
+    def _actor_loss(self, rollouts: Rollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """−(Σ weight · λ-return + temperature · entropy), with each stream's returns and the states' weights.
+
+        Amounts take their gradient through the dynamics, and choices by REINFORCE.
+        """
+        imagined, horizon = rollouts.transitions, 1 / (1 - self.settings.discount)
+        continues = self._continues(imagined.next_state)
         weight = survival(alive, continues.detach())
-        returns = []
-        for stream, critic in zip(self._streams, self.slow_critics, strict=True):
-            reward, value = stream.objective.score(imagined), critic(imagined.next_latent).squeeze(-1)
-            returns.append(lambda_returns((1 - discount) * reward, value, discount * continues, mix))
+        pairs = zip(self._streams, self.slow_critics, strict=True)
+        returns = [self._returns(stream, critic, imagined, continues) for stream, critic in pairs]
         total = torch.stack([stream.weight * each for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
-        bonus = self.log_temperature.exp().view(-1, 1, 1) * self._action_size * entropy
-        loss = -(weight * (total / (1 - discount) + bonus)).mean((1, 2)).sum()
-        metrics = {"actor/return": total.detach().mean((1, 2)), "actor/entropy": entropy.detach().mean((1, 2))}
-        return loss, torch.stack(returns).detach(), weight, metrics
+        gain = horizon * total + (self.log_temperature.exp()[:, None, None] * rollouts.entropy).sum(-1)
+        if self.actor.actions.choices:
+            gain = gain + rollouts.log_chance * horizon * (total - self.value(imagined.state)).detach()
+        return -(weight * gain).mean((1, 2)).sum(), torch.stack(returns).detach(), weight, total.detach().mean((1, 2))
+
+    def _returns(self, stream: Stream, critic: nn.Module, imagined: Transitions, continues: Tensor) -> Tensor:
+        discount, value = stream.discount or self.settings.discount, critic(imagined.next_state).squeeze(-1)
+        reward = (1 - discount) * stream.score(imagined)
+        if stream.crosses_ends:  # the model cannot imagine a reset, so what follows one is worth the average
+            reward = reward + discount * (1 - continues) * value.detach().mean((1, 2), keepdim=True)
+        return lambda_returns(reward, value, discount * continues, self.settings.return_mix)
 
     @fused
     def _critic_loss(self, latent: Tensor, returns: Tensor, weight: Tensor) -> Tensor:

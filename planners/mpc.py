@@ -8,7 +8,7 @@ from torch import Tensor
 
 from planners.actor_critic import ActorCritic
 from planners.base import Planner
-from planners.objectives.base import Objective, Transitions
+from planners.reward_head import RewardHead
 from worldmodel.model.world import WorldModel
 from worldmodel.quantities import Length, Positive, Size
 
@@ -27,27 +27,29 @@ class MpcSettings:
 class Mpc(Planner):
     """Plans corrections to the policy's actions, and closes each plan with the policy's critic.
 
+    Corrected choices are made one-hot again, so for them the weighted mean of the samples is a vote.
     An untrained policy acts near zero and values everything alike, which leaves plain MPPI.
     The memory is the rest of the last plan, which warm-starts the next.
     """
 
-    def __init__(self, model: WorldModel, objective: Objective, policy: ActorCritic, settings: MpcSettings) -> None:
+    def __init__(self, model: WorldModel, reward: RewardHead, policy: ActorCritic, settings: MpcSettings) -> None:
         super().__init__()
-        self._model, self._objective, self._policy, self._settings = model, objective, policy, settings
+        self._model, self._reward, self._policy, self._settings = model, reward, policy, settings
 
     def initial_memory(self, latent: Tensor) -> Tensor:
         return latent.new_zeros(len(latent), self._settings.horizon, self._model.action_size)
 
     def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        settings, plan = self._settings, memory
+        settings, plan, actions = self._settings, memory, self._model.actions
+        deviation = settings.deviation * (1 + actions.is_choice)  # a choice changes only past a difference of 1
         for iteration in range(settings.iterations):
             noise = torch.randn(settings.samples, *plan.shape, device=plan.device)
-            corrections = plan + settings.deviation / 2**iteration * noise
+            corrections = plan + deviation / 2**iteration * noise
             corrections[0], corrections[1] = 0, plan  # the policy itself, and the plan so far
             returns, corrections = self._imagined_returns(latent, corrections)
             plan = einsum(mppi_weights(returns, settings.temperature), corrections, "s n, s n h a -> n h a")
         action = self._policy.act(latent, memory, explore)[0] + plan[:, 0]
-        return action.clamp(-1, 1), torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
+        return actions.nearest(action), torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
 
     def _imagined_returns(self, start: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
         """Returns [S, N] of corrections [S, N, H, A], and the corrections as the action bounds left them."""
@@ -56,9 +58,9 @@ class Mpc(Planner):
         total, weight, applied = latent.new_zeros(len(latent)), latent.new_ones(len(latent)), []
         for correction in rearrange(corrections, "s n h a -> h (s n) a"):
             proposed = self._policy.act(latent, correction, explore=False)[0]
-            action = (proposed + correction).clamp(-1, 1)
+            action = self._model.actions.nearest(proposed + correction)
             next_latent = self._model.rssm.predict(latent, action)
-            total += weight * (1 - discount) * self._objective.score(Transitions(latent, action, next_latent))
+            total += weight * (1 - discount) * self._reward(next_latent)
             weight *= discount * self._model.continues(next_latent)
             applied.append(action - proposed)
             latent = next_latent

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from planners.base import Planner
+from planners.objectives.base import Transitions
 from worldmodel.model.learner import Metrics, Replayed
+from worldmodel.nn.actions import ActionLayout
 
 _LONGEST_HOLD = 32
 
@@ -19,22 +21,25 @@ class Perturbed(Planner):
     where task policies get stuck. The memory is which components are held, and at what.
     """
 
-    def __init__(self, planner: Planner, action_size: int) -> None:
+    def __init__(self, planner: Planner, actions: ActionLayout) -> None:
         super().__init__()
-        self.planner, self._action_size = planner, action_size
+        self.planner, self.actions, self.on_device = planner, actions, planner.on_device
 
     def initial_memory(self, latent: Tensor) -> Tensor:
-        return latent.new_zeros(len(latent), 2, self._action_size)
+        return latent.new_zeros(len(latent), 2, self.actions.size)
 
     def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         action = self.planner.act(latent, memory, explore)[0]
         holds = torch.logspace(0, math.log2(_LONGEST_HOLD), len(latent), base=2, device=latent.device)
         share = 1.2 * (2 * torch.rand_like(holds) - 1).unsqueeze(1)
         # A third of the values lie at the bounds, where task policies spend much of their time.
-        values = (1.5 * (2 * torch.rand_like(action) - 1)).clamp(-1, 1)
-        drawn = torch.stack([(torch.rand_like(action) < share).float(), values], 1)
+        values = self.actions.nearest(1.5 * (2 * torch.rand_like(action) - 1))
+        drawn = torch.stack([self.actions.chance(share).float(), values], 1)
         memory = torch.where((torch.rand_like(holds) * holds < 1).view(-1, 1, 1), drawn, memory)
         return torch.where(memory[:, 0] > 0, memory[:, 1], action), memory
+
+    def watch(self, fresh: Transitions, first: Tensor) -> None:
+        self.planner.watch(fresh, first)
 
     def learn(self, replayed: Replayed) -> Metrics:
         return self.planner.learn(replayed)

@@ -1,15 +1,15 @@
 """The baseline: uniformly random actions."""
 
-import torch
 from torch import Tensor
 
 from planners.base import Planner
+from worldmodel.model.world import WorldModel
 
 
 class Uniform(Planner):
-    def __init__(self, action_size: int) -> None:
+    def __init__(self, model: WorldModel) -> None:
         super().__init__()
-        self._action_size = action_size
+        self._draw = model.actions.uniform
 
     def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        return torch.rand(len(latent), self._action_size, device=latent.device) * 2 - 1, memory
+        return self._draw(len(latent)), memory

@@ -1,5 +1,6 @@
 """Many environments stepped together, here or in worker processes, with the same results."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from tasks import workers
-from tasks.environments import Environment, own_registrations
-from tasks.episodes import Episode
+from tasks.environments import own_registrations
 from tasks.recorder import Outcome, Recorder
 
 
@@ -17,27 +17,23 @@ class EnvironmentBatch:
     """Environments are addressed by index, and none resets by itself."""
 
     def __init__(
-        self, environment: Environment, size: int, action_repeat: int, step_limit: int, processes: int = 0
+        self, recorder: Callable[[], Recorder], size: int, processes: int = 0, timeout: float | None = None
     ) -> None:
-        group = partial(_Group, partial(Recorder, environment, action_repeat, step_limit), own_registrations())
-        self._workers = workers.start([group] * min(max(processes, 1), size), processes > 0)
+        group = partial(_Group, recorder, own_registrations())
+        self._workers = workers.start([group] * min(max(processes, 1), size), processes > 0, timeout)
         self.size = size
 
-    def reset(self, seeds: dict[int, int]) -> dict[int, np.ndarray]:
-        self._send("reset", {index: (seed,) for index, seed in seeds.items()})
+    def call(self, method: str, calls: dict[int, tuple[Any, ...]] | None = None) -> dict[int, Any]:
+        """A method of the `Recorder`s, each with its arguments; by default of all, with none."""
+        self._send(method, dict.fromkeys(range(self.size), ()) if calls is None else calls)
         return self._receive()
 
-    def start_step(self, actions: dict[int, np.ndarray], clock: int = 0) -> None:
+    def start_step(self, actions: dict[int, np.ndarray], clock: int | None = None) -> None:
         """Returns at once: workers step while the caller does something else."""
         self._send("step", {index: (action, clock) for index, action in actions.items()})
 
     def finish_step(self) -> dict[int, Outcome]:
         return self._receive()
-
-    def cut(self) -> list[Episode]:
-        """End the episodes under way."""
-        self._send("cut", dict.fromkeys(range(self.size), ()))
-        return [episode for episode in self._receive().values() if episode]
 
     def close(self) -> None:
         for worker in self._workers:
@@ -55,7 +51,7 @@ class EnvironmentBatch:
 class _Group:
     """One worker's share of the environments."""
 
-    def __init__(self, make: partial[Recorder], registrations: dict[str, EnvSpec]) -> None:
+    def __init__(self, make: Callable[[], Recorder], registrations: dict[str, EnvSpec]) -> None:
         for name, spec in registrations.items():
             gymnasium.registry.setdefault(name, spec)
         self._make = make

@@ -1,19 +1,24 @@
 """From what the user names to a factory of Gymnasium environments."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from tasks import dmc
+from tasks import control, diagnostics, dmc, model_file
 from tasks.errors import UserError, unknown_name
+from tasks.simulator import simulator_of
 from tasks.spaces import Spaces
 from tasks.user_code import load_object
+from tasks.views import Env, Noisy, Pixels, View, can_render
 
-Factory = Callable[[], gymnasium.Env[Any, Any]]
+Factory = Callable[..., Any]
 DECISION_PERIOD = 0.04
 """Seconds that an action is held by default in dm_control."""
 
@@ -23,41 +28,86 @@ class Environment:
     """A kind of environment: its name in the run folder, and how to make one."""
 
     name: str
-    """It has a colon exactly when making the environment runs the user's own code."""
+    """It has a colon exactly when making the environment runs the user's own code or reads their files."""
     factory: Factory
+    view: View = View()
 
-    def make(self) -> gymnasium.Env[Any, Any]:
+    def make(self, drawable: bool = False) -> Env:
+        """As the agent sees it. Pictures of its own are left as they are."""
+        env, view = self.bare(), self.view
+        adds_pictures = view.obs != "state" and not spaces_of(env).pictures
+        if (drawable or adds_pictures) and not can_render(env):
+            env.close()
+            env = self._drawable(env)
+        env = Noisy(env, view.noise) if view.noise else env
+        return Pixels(env, view) if adds_pictures else env
+
+    def unseen(self) -> "Environment":
+        """Without the pictures that we add, where coverage does not depend on them."""
+        with closing(self.bare()) as env:
+            return replace(self, view=View()) if simulator_of(env) else self
+
+    def bare(self, **options: Any) -> Env:
+        """With its own observations."""
         try:
-            env = self.factory()
+            env = self.factory(**options)
         except Exception as error:
-            raise UserError(f"Could not make {self.name}: {type(error).__name__}: {error}") from error
+            reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise UserError(f"Could not make {self.name}: {reason}") from error
+        if hasattr(env, "observation_spec"):
+            env = control.adopt(env)
         if not isinstance(env, gymnasium.Env):
-            raise UserError(f"{self.name} returned {type(env).__name__}, not a gymnasium.Env.")
+            raise UserError(f"{self.name} returned {type(env).__name__}, not a gymnasium.Env or a dm_control one.")
         return env
 
+    def _drawable(self, plain: Env) -> Env:
+        if "rgb_array" not in plain.metadata.get("render_modes", ()):
+            raise UserError(f"{self.name} gives no pictures: its render_modes lack 'rgb_array'.")
+        try:
+            return self.bare(render_mode="rgb_array")
+        except UserError as error:
+            raise UserError(f"{error}. For pictures, make it with render_mode='rgb_array'.") from error
 
-def resolve(env: str | Factory) -> Environment:
-    """`dmc/domain[-task]`, a Gymnasium id, `module:Id-v0`, `file.py:factory` or a callable."""
+
+def resolve(env: str | Factory, kwargs: Mapping[str, Any] | None = None, view: View = View()) -> Environment:  # noqa: B008
+    """`dmc/domain[-task]`, a diagnostic, a Gymnasium id, `file.py:factory`, `model.xml` or a callable."""
+    name, factory = _find(str(env) if isinstance(env, Path) else env)
+    return Environment(name, partial(factory, **kwargs or {}), view)
+
+
+def _find(env: str | Factory) -> tuple[str, Factory]:
     if callable(env):
-        return Environment(f"python:{getattr(env, '__name__', type(env).__name__)}", env)
+        return f"python:{getattr(env, '__name__', type(env).__name__)}", env
     if not isinstance(env, str):
         raise UserError(f"Give an environment's name or a function that makes one, not {type(env).__name__}.")
+    if env.endswith(".xml"):
+        return f"mujoco:{Path(env).name}", partial(model_file.load, str(Path(env).expanduser().resolve()))
     if ".py:" in env:
-        return Environment(f"python:{env.rpartition(':')[2]}", load_object(env))
+        return f"python:{env.rpartition(':')[2]}", load_object(env)
     if ":" in env:
-        return Environment(env, partial(gymnasium.make, env))
+        return env, partial(gymnasium.make, env)
     if env.startswith(dmc.PREFIX):
         domain, task = dmc.parse(env)
-        return Environment(f"{dmc.PREFIX}{domain}-{task}", partial(dmc.ControlEnv, domain, task))
+        return f"{dmc.PREFIX}{domain}-{task}", partial(dmc.SuiteEnv, domain, task)
+    if factory := diagnostics.find(env):
+        return env, factory
     if env not in gymnasium.registry:
-        names = [*gymnasium.registry, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
+        names = [*gymnasium.registry, *diagnostics.EXAMPLES, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
         raise unknown_name("environment", env, names)
-    return Environment(env, partial(gymnasium.make, env))
+    return env, partial(gymnasium.make, env)
 
 
-def make_env(env: str) -> gymnasium.Env[Any, Any]:
-    """A Gymnasium environment by any name that `explore` takes, such as `dmc/walker-run`, with no action repeat."""
-    return resolve(env).make()
+def checked_kwargs(kwargs: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """Keyword arguments, or JSON text of them, as the run folder will hold them."""
+    try:
+        plain = json.loads(kwargs if isinstance(kwargs, str) else json.dumps(kwargs or {}))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f'env_kwargs must be JSON, such as {{"g": 9.8}}: {error}. Other arguments belong in a factory function.'
+        ) from error
+    if not isinstance(plain, dict):
+        raise UserError(f'env_kwargs must give values by name, such as {{"g": 9.8}}, not {kwargs!r}.')
+    return plain
 
 
 def own_registrations() -> dict[str, EnvSpec]:
@@ -73,15 +123,13 @@ def own_registrations() -> dict[str, EnvSpec]:
     return specs
 
 
-def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:
-    return Spaces(env.observation_space, env.action_space)  # type: ignore[arg-type]  # Spaces checks it
+def spaces_of(env: Env) -> Spaces:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gymnasium.Space):
+            raise UserError(f"{type(env.unwrapped).__name__} has no Gymnasium space as its {name}.")
+    return Spaces(env.observation_space, env.action_space)
 
 
-def simulator_of(env: gymnasium.Env[Any, Any]) -> dmc.ControlEnv | None:
-    """The dm_control environment under any wrappers."""
-    return env.unwrapped if isinstance(env.unwrapped, dmc.ControlEnv) else None
-
-
-def default_action_repeat(env: gymnasium.Env[Any, Any]) -> int:
-    simulator = simulator_of(env)
-    return max(1, round(DECISION_PERIOD / simulator.control_period)) if simulator else 1
+def default_action_repeat(env: Env) -> int:
+    inner = env.unwrapped
+    return max(1, round(DECISION_PERIOD / inner.control_period)) if isinstance(inner, control.ControlEnv) else 1

@@ -1,21 +1,14 @@
-"""An episode, at the simulator's own resolution, and its form on disk."""
+"""An episode, at the simulator's own resolution."""
 
-import io
-import zipfile
-import zlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from tasks.errors import UserError
 from tasks.scene import Scene
 from tasks.spaces import Spaces
-
-_SCENE = "scene/"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,19 +20,31 @@ class Episode:
 
     spaces: Spaces
     step_observations: np.ndarray
-    """[S + 1, O], flattened."""
+    """[S + 1, V], flattened, without their pictures."""
+    frames: np.ndarray
+    """[T + 1, P], the pictures' pixels."""
     step_rewards: np.ndarray
     """[S], the environment's own."""
     snapshots: np.ndarray
     """[S, state], with no columns where there is no simulator."""
     unit_actions: np.ndarray
-    """[T, A], in [-1, 1]."""
+    """[T, A]: amounts in [-1, 1], and choices one-hot."""
     ends: np.ndarray
     """[T], the episode's step count after each action."""
     clock: np.ndarray
     """[T], the whole run's step count after each action."""
-    terminated: bool
+    cells: np.ndarray
+    """[T, D], where on coverage's grid each action ended."""
     scene: Scene
+    terminated: bool = False
+    restored: bool = False
+    """Whether it began at a snapshot, and not at one of the task's start states."""
+    seed: int = 0
+    """Of its reset."""
+    stream: int = 0
+    """Which of the run's environments it took place in."""
+    began: int = 0
+    """The rounds of actions that the run had taken before it."""
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -54,18 +59,17 @@ class Episode:
     @property
     def flat_observations(self) -> np.ndarray:
         """[T + 1, O]: what the agent saw."""
-        return np.asarray(self.step_observations[np.r_[0, self.ends]])
+        return self.spaces.join(self.step_observations[np.r_[0, self.ends]], self.frames)
 
     @cached_property
     def observations(self) -> Any:
-        """T + 1 observations in the environment's own form: an array for a Box, else a list."""
-        observations = [self.spaces.unflatten(row) for row in self.flat_observations]
-        return np.stack(observations) if isinstance(self.spaces.observation, gym_spaces.Box) else observations
+        """T + 1 observations in the environment's own form: a list for a Dict or Tuple, else an array."""
+        return _gathered(self.spaces.observation, [self.spaces.unflatten(row) for row in self.flat_observations])
 
     @cached_property
-    def actions(self) -> np.ndarray:
+    def actions(self) -> Any:
         """T actions, exactly as the environment received them."""
-        return np.stack([self.spaces.scale_action(action) for action in self.unit_actions])
+        return _gathered(self.spaces.action, [self.spaces.actions.to_environment(row) for row in self.unit_actions])
 
     @property
     def rewards(self) -> np.ndarray:
@@ -74,46 +78,26 @@ class Episode:
 
     def sum_by_action(self, values: np.ndarray) -> np.ndarray:
         """[S, ...] to [T, ...]."""
-        return np.add.reduceat(values, np.r_[0, self.ends[:-1]])
+        return np.add.reduceat(values, np.r_[0, self.ends][:-1])
 
     def until(self, clock: int) -> "Episode":
         """The part that existed when the run had taken `clock` steps. It may be empty."""
         actions = int(np.searchsorted(self.clock, clock, side="right"))
         steps = self.ends[actions - 1] if actions else 0
-        return replace(
-            self,
-            step_observations=self.step_observations[: steps + 1],
-            step_rewards=self.step_rewards[:steps],
-            snapshots=self.snapshots[:steps],
-            unit_actions=self.unit_actions[:actions],
-            ends=self.ends[:actions],
-            clock=self.clock[:actions],
-            terminated=self.terminated and actions == len(self),
-        )
-
-    def to_bytes(self) -> bytes:
-        """A NumPy `.npz` archive of plain arrays."""
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        arrays |= {_SCENE + name: value for name, value in self.scene.items()}
-        buffer = io.BytesIO()
-        # Snapshots are mostly zeros, which the fastest level packs as well as the slowest.
-        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for name, value in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, value)
-        return buffer.getvalue()
-
-    @classmethod
-    def read(cls, path: Path, spaces: Spaces, snapshots: bool = True) -> "Episode":
-        """Without `snapshots`, the bulk of the file is not read and physics rewards cannot be computed."""
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                arrays = {name: file[name] for name in _ARRAYS if snapshots or name != "snapshots"}
-                scene = {name.removeprefix(_SCENE): file[name] for name in file if name.startswith(_SCENE)}
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise UserError(f"The episode file {path} is missing or damaged: {error}") from error
-        arrays.setdefault("snapshots", np.empty((len(arrays["step_rewards"]), 0)))
-        return cls(spaces, terminated=bool(arrays.pop("terminated")), scene=scene, **arrays)
+        parts: dict[str, Any] = {name: getattr(self, name)[:count] for name, count in rows_of(actions, steps).items()}
+        return replace(self, terminated=self.terminated and actions == len(self), **parts)
 
 
-_ARRAYS = [field.name for field in fields(Episode) if field.name not in ("spaces", "scene")]
+def rows_of(actions: Any, steps: Any) -> dict[str, Any]:
+    """The length of each of an episode's arrays."""
+    by_action = dict.fromkeys(("unit_actions", "ends", "clock", "cells"), actions)
+    return {
+        "step_observations": steps + 1,
+        "frames": actions + 1,
+        "step_rewards": steps,
+        "snapshots": steps,
+    } | by_action
+
+
+def _gathered(space: gym_spaces.Space[Any], items: list[Any]) -> Any:
+    return items if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) else np.array(items)

@@ -1,11 +1,23 @@
 """The errors that users see as one message rather than a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
     """Something the user can put right. The message names the cause."""
+
+
+class RunError(RuntimeError):
+    """Work that was asked for rightly could not go on: a full disk, a dead worker, divergence."""
+
+
+def described(error: Exception) -> str:
+    """An error in the user's code, with its place: the deepest that is not in a library."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    return f"{type(error).__name__}{f' at {own[-1].filename}, line {own[-1].lineno}' if own else ''}: {error}"
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> UserError:

@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tasks.environments import Environment, simulator_of, spaces_of
+from tasks.coverage import Cell, Grid
+from tasks.environments import Environment, spaces_of
 from tasks.episodes import Episode
-from tasks.errors import UserError
+from tasks.errors import RunError, UserError, described
+from tasks.simulator import simulator_of
+from tasks.views import Pixels, can_snapshot
 
 
 class Outcome(NamedTuple):
@@ -16,66 +19,106 @@ class Outcome(NamedTuple):
     reward: float
     terminated: bool
     steps: int
+    cell: Cell
     episode: Episode | None
     """The finished episode, if the action ended one."""
 
 
 class Recorder:
     def __init__(self, environment: Environment, action_repeat: int, step_limit: int) -> None:
-        self._name, self._env = environment.name, environment.make()
+        self._name, self.env = environment.name, environment.make()
         self._action_repeat, self._step_limit = action_repeat, step_limit
-        self._spaces, self._simulator = spaces_of(self._env), simulator_of(self._env)
-        self._actions: list[np.ndarray] = []
+        self.spaces, self._simulator = spaces_of(self.env), simulator_of(self.env)
+        self._grid = Grid(self.spaces, self._simulator)
+        self._pixels = self.env if isinstance(self.env, Pixels) else None
+        self.can_snapshot = can_snapshot(self.env)
 
-    def reset(self, seed: int) -> np.ndarray:
-        self._actions = []
+    def reset(self, seed: int, stream: int = 0, began: int = 0, snapshot: np.ndarray | None = None) -> np.ndarray:
+        """Begin an episode: at a start state, or at a `snapshot` that was taken in an episode of this `seed`."""
+        self._about: dict[str, Any] = {"seed": seed, "stream": stream, "began": began, "restored": snapshot is not None}
+        self._vectors: list[np.ndarray] = []
         self._rewards: list[float] = []
-        self._snapshots: list[np.ndarray] = []
-        self._ends: list[int] = []
-        self._clock: list[int] = []
-        self._observations = [self._flatten(self._env.reset(seed=seed)[0])]
+        self._states: list[np.ndarray] = []
+        self._actions: list[tuple[np.ndarray, int, int, Cell]] = []
+        observation = self._call(self.env.reset, seed=seed)[0]
         self._scene = self._simulator.stage.capture() if self._simulator else {}
-        return self._observations[0]
+        flat = self._keep(observation if snapshot is None else self.env.get_wrapper_attr("restore")(snapshot))
+        self._frames = [self.spaces.split(flat)[1]] if self.spaces.pictures else []
+        return flat
 
-    def step(self, action: np.ndarray, clock: int) -> Outcome:
-        """Hold a flat action in [-1, 1]. `clock` is the run's step count once this round is over."""
-        start, scaled = len(self._rewards), self._spaces.scale_action(action)
-        for _ in range(self._action_repeat):
-            observation, reward, terminated, truncated, _ = self._env.step(scaled.copy())
-            self._rewards.append(float(reward))
-            self._observations.append(self._flatten(observation))
-            self._snapshots.append(self._simulator.snapshot.copy() if self._simulator else np.empty(0))
-            if ended := terminated or truncated or len(self._rewards) >= self._step_limit:
+    def step(self, action: np.ndarray, clock: int | None = None) -> Outcome:
+        """Hold a flat action. `clock` is the run's step count once this round is over."""
+        rewards, start, total = self._rewards, len(self._rewards), 0.0
+        last = min(start + self._action_repeat, self._step_limit)
+        while True:
+            if self._pixels:
+                self._pixels.unseen = len(rewards) + 1 < last
+            observation, reward, terminated, truncated, info = self._call(
+                self.env.step, self.spaces.actions.to_environment(action)
+            )
+            rewards.append(float(reward))
+            total += rewards[-1]
+            flat = self._keep(observation)
+            if self._simulator:
+                self._states.append(self._simulator.state.copy())
+            if terminated or truncated or len(rewards) == last:
                 break
-        self._actions.append(action)
-        self._ends.append(len(self._rewards))
-        self._clock.append(clock)
-        held = self._rewards[start:]
-        episode = self.cut(bool(terminated)) if ended else None
-        return Outcome(self._observations[-1], sum(held), bool(terminated), len(held), episode)
+        if self._frames:
+            self._frames.append(self.spaces.split(flat)[1])
+        cell = info["coverage_cell"] if "coverage_cell" in info else self._grid.cell(flat)
+        self._actions.append((action, len(rewards), len(rewards) if clock is None else clock, cell))
+        ended = terminated or truncated or len(rewards) >= self._step_limit
+        episode = self.so_far(bool(terminated)) if ended else None
+        return Outcome(flat, total, bool(terminated), len(rewards) - start, cell, episode)
 
-    def cut(self, terminated: bool = False) -> Episode | None:
-        """End the episode here and return it, unless no action has been taken."""
-        actions, self._actions = self._actions, []
-        if not actions:
-            return None
+    def so_far(self, terminated: bool = False) -> Episode:
+        """The episode under way. It may have no actions yet."""
+        spaces, count = self.spaces, len(self._actions)
+        actions, ends, clock, cells = zip(*self._actions, strict=True) if count else ((), (), (), ())
         return Episode(
-            self._spaces,
-            step_observations=np.array(self._observations),
+            spaces,
+            step_observations=np.array(self._vectors, np.uint8 if spaces.binary else None),
+            frames=np.array(self._frames, np.uint8).reshape(count + 1, spaces.pixel_size),
             step_rewards=np.array(self._rewards),
-            snapshots=np.array(self._snapshots),
-            unit_actions=np.array(actions, np.float32),
-            ends=np.array(self._ends),
-            clock=np.array(self._clock),
-            terminated=terminated,
+            snapshots=np.array(self._states) if self._states else np.empty((len(self._rewards), 0)),
+            unit_actions=np.array(actions, np.float32).reshape(count, spaces.action_size),
+            ends=np.array(ends, int),
+            clock=np.array(clock, int),
+            cells=np.array(cells, np.int32).reshape(count, -1 if count else 0),
             scene=self._scene,
+            terminated=terminated,
+            **self._about,
         )
 
-    def close(self) -> None:
-        self._env.close()
+    def snapshot(self) -> np.ndarray:
+        """Empty if the environment has none to give."""
+        return np.asarray(self.env.get_wrapper_attr("snapshot")() if self.can_snapshot else [], np.float64)
 
-    def _flatten(self, observation: Any) -> np.ndarray:
-        flat = self._spaces.flatten(observation)
-        if problem := self._spaces.not_finite(flat):
+    def resume(self, episode: Episode, snapshot: np.ndarray) -> None:
+        """Go on from what `so_far` and `snapshot` gave."""
+        self.reset(episode.seed, episode.stream, episode.began, snapshot)
+        self._about["restored"] = episode.restored
+        self._vectors, self._rewards = list(episode.step_observations), episode.step_rewards.tolist()
+        self._frames = list(episode.frames) if self.spaces.pictures else []
+        self._states = list(episode.snapshots) if self._simulator else []
+        self._actions = list(zip(episode.unit_actions, episode.ends, episode.clock, episode.cells, strict=True))
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _keep(self, observation: Any) -> np.ndarray:
+        flat = self.spaces.flatten(observation)
+        if problem := self.spaces.not_finite(flat):
             raise UserError(f"{self._name} gave {problem} at step {len(self._rewards)} of an episode.")
+        self._vectors.append(self.spaces.split(flat)[0] if self.spaces.pictures else flat)
         return flat
+
+    def _call(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except (UserError, RunError):
+            raise
+        except Exception as error:
+            raise RunError(
+                f"{self._name} raised {described(error)}, at step {len(self._rewards)} of an episode."
+            ) from error

@@ -8,17 +8,23 @@ from itertools import islice
 import numpy as np
 
 from tasks import dmc, workers
+from tasks.environments import Environment
 from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.rewards import Reward
+from tasks.simulator import Simulator, simulator_of
+from tasks.views import Env
 
 
 def relabel(
-    episodes: Iterable[Episode], rewards: Sequence[Reward], env_name: str, processes: int = 0
+    episodes: Iterable[Episode], rewards: Sequence[Reward], environment: Environment | None, processes: int = 0
 ) -> Iterator[np.ndarray]:
-    """Each episode's rewards as [T, rewards], in order, summed over the steps of each action."""
+    """Each episode's rewards as [T, rewards], in order, summed over the steps of each action.
+
+    Only rewards that read the simulator need the explored `environment`, and it is never stepped.
+    """
     with ExitStack() as stack:
-        pool = workers.start([partial(Labeller, rewards, env_name)] * max(processes, 1), processes > 0)
+        pool = workers.start([partial(Labeller, rewards, environment)] * max(processes, 1), processes > 0)
         for worker in pool:
             stack.callback(worker.close)
         remaining = iter(episodes)
@@ -29,12 +35,13 @@ def relabel(
 
 
 class Labeller:
-    def __init__(self, rewards: Sequence[Reward], env_name: str) -> None:
+    def __init__(self, rewards: Sequence[Reward], environment: Environment | None) -> None:
         self._rewards = rewards
         self._passes: list[_PhysicsPass] = []
         for column, reward in enumerate(rewards):
-            if reward.reads in ("task", "physics"):
-                self._add_physics_reward(column, reward, env_name)
+            if reward.reads_simulator:
+                assert environment is not None
+                self._add_physics_reward(column, reward, environment)
 
     def __call__(self, episode: Episode) -> np.ndarray:
         values = np.zeros((episode.steps, len(self._rewards)))
@@ -42,7 +49,7 @@ class Labeller:
             if reward.reads == "record":
                 values[:, column] = [reward.checked(value) for value in episode.step_rewards]
             elif reward.reads == "transition":
-                values[:, column] = _of_transitions(reward, episode)
+                values[:, column] = list(_of_transitions(reward, episode))
         for physics_pass in self._passes:
             physics_pass.fill(values, episode)
         return episode.sum_by_action(values)
@@ -51,20 +58,23 @@ class Labeller:
         for physics_pass in self._passes:
             physics_pass.env.close()
 
-    def _add_physics_reward(self, column: int, reward: Reward, env_name: str) -> None:
-        if not env_name.startswith(dmc.PREFIX):
-            raise UserError(
-                f"The reward {reward.name!r} takes physics, which {env_name} does not have. "
-                "Write it as a function of (observation, action, next_observation)."
-            )
-        domain, explored = dmc.parse(env_name)
-        with closing(dmc.ControlEnv(domain, reward.task or explored)) as own:
-            own.reset(seed=0)  # dog's tasks measure the body when they reset
-            constants = _task_constants(own, explored) if reward.task else []
-            function = reward.function or own.task.get_reward
+    def _add_physics_reward(self, column: int, reward: Reward, environment: Environment) -> None:
+        function, constants = reward.function, []
+        if function is None:
+            domain, explored = dmc.parse(environment.name)
+            with closing(dmc.SuiteEnv(domain, reward.task or explored)) as own:
+                own.reset(seed=0)  # dog's tasks measure the body when they reset
+                function, constants = own.task.get_reward, _task_constants(own, explored) if reward.task else []
         shared = next((each for each in self._passes if not each.constants and not constants), None)
         if shared is None:
-            shared = _PhysicsPass(dmc.ControlEnv(domain, explored), constants)
+            env = environment.bare()
+            if not (simulator := simulator_of(env)):
+                env.close()
+                raise UserError(
+                    f"The reward {reward.name!r} takes physics, which {environment.name} does not have. "
+                    "Write it as a function of (observation, action, next_observation)."
+                )
+            shared = _PhysicsPass(env, simulator, constants)
             self._passes.append(shared)
         shared.rewards[column] = partial(reward.compute, function)
 
@@ -76,36 +86,36 @@ _Constant = tuple[str, np.ndarray, np.ndarray]
 class _PhysicsPass:
     """The rewards that can share one replay of the simulator."""
 
-    def __init__(self, env: dmc.ControlEnv, constants: list[_Constant]) -> None:
-        self.env, self.constants = env, constants
+    def __init__(self, env: Env, simulator: Simulator, constants: list[_Constant]) -> None:
+        self.env, self._simulator, self.constants = env, simulator, constants
         self.rewards: dict[int, partial[float]] = {}
 
     def fill(self, values: np.ndarray, episode: Episode) -> None:
-        if episode.snapshots.shape[1:] != self.env.snapshot.shape:
-            raise UserError("The stored simulator states do not fit the installed dm_control and MuJoCo.")
-        self.env.stage.restore(episode.scene)
+        if episode.snapshots.shape[1:] != self._simulator.state.shape:
+            raise UserError("The stored simulator states do not fit the environment, or the installed MuJoCo.")
+        self._simulator.stage.restore(episode.scene)
         for name, mask, constant in self.constants:
-            self.env.stage.arrays[name][mask] = constant
+            self._simulator.stage.arrays[name][mask] = constant
         for step, snapshot in enumerate(episode.snapshots):
-            self.env.replay(snapshot)
+            self._simulator.replay(snapshot)
             for column, reward in self.rewards.items():
-                values[step, column] = reward(self.env.physics)
+                values[step, column] = reward(self._simulator.physics)
 
 
-def _task_constants(own: dmc.ControlEnv, explored: str) -> list[_Constant]:
+def _task_constants(own: dmc.SuiteEnv, explored: str) -> list[_Constant]:
     """The model entries that both tasks fix, at different values: reacher's target size, say.
 
     They belong to the reward. Entries that change from reset to reset belong to the episode.
     """
 
-    def two_resets(env: dmc.ControlEnv) -> list[dict[str, np.ndarray]]:
+    def two_resets(env: dmc.SuiteEnv) -> list[dict[str, np.ndarray]]:
         models = []
         for seed in (0, 1):
             env.reset(seed=seed)
-            models.append({name: value.copy() for name, value in env.stage.arrays.items()})
+            models.append({name: value.copy() for name, value in env.mujoco_simulator.stage.arrays.items()})
         return models
 
-    with closing(dmc.ControlEnv(own.domain, explored)) as other:
+    with closing(dmc.SuiteEnv(own.domain, explored)) as other:
         (ours, ours_again), (theirs, theirs_again) = two_resets(own), two_resets(other)
     constants = []
     for name, value in ours.items():
@@ -116,11 +126,10 @@ def _task_constants(own: dmc.ControlEnv, explored: str) -> list[_Constant]:
     return constants
 
 
-def _of_transitions(reward: Reward, episode: Episode) -> list[float]:
+def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
+    """Pictures are kept only where the agent saw them, so a held action's steps share its two."""
     assert reward.function is not None
-    actions = np.repeat(episode.actions, np.diff(episode.ends, prepend=0), axis=0)
-    rows, unflatten = episode.step_observations, episode.spaces.unflatten
-    return [
-        reward.compute(reward.function, unflatten(before), action, unflatten(after))
-        for before, action, after in zip(rows[:-1], actions, rows[1:], strict=True)
-    ]
+    spaces, vectors, frames = episode.spaces, episode.step_observations, episode.frames
+    for step, turn in enumerate(np.repeat(np.arange(len(episode)), np.diff(episode.ends, prepend=0))):
+        before, after = (spaces.unflatten(spaces.join(vectors[step + i], frames[turn + i])) for i in (0, 1))
+        yield reward.compute(reward.function, before, episode.actions[turn], after)

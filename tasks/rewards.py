@@ -3,7 +3,6 @@
 import inspect
 import math
 import numbers
-import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,10 +12,9 @@ import numpy as np
 
 from tasks import dmc
 from tasks.environments import spaces_of
-from tasks.errors import UserError, unknown_name
+from tasks.errors import UserError, described, unknown_name
 from tasks.extra_rewards import EXTRA_REWARDS
 from tasks.reward_source import source_of
-from tasks.spaces import Spaces
 from tasks.user_code import load_object
 
 RewardLike = str | Callable[..., Any]
@@ -32,6 +30,10 @@ class Reward:
     function: Callable[..., Any] | None = None
     task: str | None = None
     """The dm_control task whose scene and start states it has, if not the explored one's."""
+
+    @property
+    def reads_simulator(self) -> bool:
+        return self.reads in ("task", "physics")
 
     def checked(self, value: Any) -> float:
         """`value` as a finite number, or an error that says what it was."""
@@ -49,13 +51,11 @@ class Reward:
         try:
             value = function(*arguments)
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            place = f" at {frames[1].filename}, line {frames[1].lineno}" if len(frames) > 1 else ""
-            raise UserError(f"The reward {self.name!r} raised {type(error).__name__}{place}: {error}") from error
+            raise UserError(f"The reward {self.name!r} raised {described(error)}") from error
         return self.checked(value)
 
 
-def resolve(reward: RewardLike, env_name: str, spaces: Spaces) -> Reward:
+def resolve(reward: RewardLike, env_name: str) -> Reward:
     """`env`, a built-in name, `file.py:function`, `package.module:function` or a callable."""
     if not isinstance(reward, str):
         name = getattr(reward, "__name__", type(reward).__name__).strip("<>")
@@ -66,10 +66,10 @@ def resolve(reward: RewardLike, env_name: str, spaces: Spaces) -> Reward:
         return Reward("env", "record", "# The environment's own recorded reward.\n")
     if not env_name.startswith(dmc.PREFIX):
         raise unknown_name("reward", reward, ["env"], "Your own is given as file.py:function.")
-    return _built_in(reward.replace("-", "_"), env_name, spaces)
+    return _built_in(reward.replace("-", "_"), env_name)
 
 
-def _built_in(name: str, env_name: str, spaces: Spaces) -> Reward:
+def _built_in(name: str, env_name: str) -> Reward:
     domain, explored = dmc.parse(env_name)
     extras = EXTRA_REWARDS.get(domain, {})
     if name in extras:
@@ -77,8 +77,8 @@ def _built_in(name: str, env_name: str, spaces: Spaces) -> Reward:
     if name not in dmc.task_names(domain):
         valid = [*dmc.task_names(domain), *extras, "env"]
         raise unknown_name(f"{domain} reward", name, valid, "Your own is given as file.py:function.")
-    with closing(dmc.ControlEnv(domain, name)) as env:
-        if spaces_of(env) != spaces:
+    with closing(dmc.SuiteEnv(domain, name)) as env, closing(dmc.SuiteEnv(domain, explored)) as other:
+        if spaces_of(env) != spaces_of(other):
             raise UserError(
                 f"{domain} {name} has other observations or actions than the explored {explored}. "
                 f"Explore {dmc.PREFIX}{domain}-{name} to solve it."

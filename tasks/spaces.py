@@ -1,98 +1,125 @@
-"""Gymnasium spaces as the learner and the run folder see them."""
+"""An environment's spaces as the learner and the run folder see them."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from tasks import space_records
+from tasks.actions import Actions
 from tasks.errors import UserError
+from tasks.space_records import Space, leaves
+
+_SMALLEST_PICTURE, _MOST_CHANNELS = 8, 16
 
 
-@dataclass(frozen=True)
+class Picture(NamedTuple):
+    """A picture's place in the flat observation, where it lies as [before, height, width, after].
+
+    `before` counts leading channels or stacked frames, and `after` trailing channels.
+    """
+
+    start: int
+    before: int
+    height: int
+    width: int
+    after: int
+
+    @property
+    def channels(self) -> int:
+        return self.before * self.after
+
+    @property
+    def place(self) -> slice:
+        return slice(self.start, self.start + self.channels * self.height * self.width)
+
+
 class Spaces:
-    """An environment's spaces. The learner sees flat observations, and flat actions in [-1, 1]."""
+    """Observations are flattened by Gymnasium. Their pictures are stored apart from the rest, the vector."""
 
-    observation: spaces.Space[Any]
-    action: spaces.Box
+    def __init__(self, observation: Space, action: Space) -> None:
+        self.observation, self.action, self.actions = observation, action, Actions(action)
+        self.action_size, self.observation_size = self.actions.size, 0
+        self.pictures: list[Picture] = []
+        self._leaves = dict(leaves(observation))
+        for leaf in self._leaves.values():
+            if shape := _picture_shape(leaf):
+                self.pictures.append(Picture(self.observation_size, *shape))
+            self.observation_size += spaces.flatdim(leaf)
+        self.is_pixel = np.zeros(self.observation_size, bool)
+        for picture in self.pictures:
+            self.is_pixel[picture.place] = True
+        self.pixel_size = int(self.is_pixel.sum())
+        self.vector_size = self.observation_size - self.pixel_size
+        self.countable = all(np.dtype(leaf.dtype).kind != "f" for leaf in self._leaves.values())
+        """Whether observations are whole numbers, so that the same one can be met twice."""
+        flags = [not isinstance(leaf, spaces.Box) for leaf in self._leaves.values()]
+        self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
+        """Which flat values are always 0 or 1."""
+        self.binary = all(flags)
 
-    def __post_init__(self) -> None:
-        _describe(self.observation)
-        if not isinstance(self.action, spaces.Box) or self.action.dtype.kind != "f":
-            raise UserError(f"Actions must be a Box of floats, but the action space is {self.action}.")
-        if not self.action.is_bounded():
-            raise UserError(
-                f"The action space {self.action} is unbounded. Give it finite bounds with "
-                "gymnasium.wrappers.TransformAction(env, lambda action: action, Box(low, high))."
-            )
-
-    @property
-    def observation_size(self) -> int:
-        return spaces.flatdim(self.observation)
-
-    @property
-    def action_size(self) -> int:
-        return spaces.flatdim(self.action)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spaces) and self.describe() == other.describe()
 
     def flatten(self, observation: Any) -> np.ndarray:
-        """A flat copy of one observation."""
-        return np.asarray(spaces.flatten(self.observation, observation))
-
-    def checked(self, observation: Any) -> np.ndarray:
-        """`flatten`, for an observation that comes from the user."""
+        """A flat copy of one observation, or an error that says how it does not fit."""
         try:
-            flat = self.flatten(observation)
+            flat = np.asarray(spaces.flatten(self.observation, observation))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UserError(f"The observation does not fit {self.observation}: {error!r}") from error
-        if flat.shape != (self.observation_size,):
+        if flat.size != self.observation_size:
             raise UserError(
                 f"The observation has {flat.size} values, and {self.observation} has {self.observation_size}."
             )
-        if problem := self.not_finite(flat):
-            raise UserError(f"Cannot act on {problem}.")
         return flat
 
     def unflatten(self, observation: np.ndarray) -> Any:
         return spaces.unflatten(self.observation, observation.copy())
 
+    def split(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Flat observations [..., O] as their vectors and their pixels."""
+        return flat[..., ~self.is_pixel], flat[..., self.is_pixel].astype(np.uint8)
+
+    def join(self, vector: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        if not (self.pictures and self.vector_size):
+            return pixels if self.pictures else vector
+        flat = np.empty((*vector.shape[:-1], self.observation_size), np.result_type(vector, pixels))
+        flat[..., ~self.is_pixel], flat[..., self.is_pixel] = vector, pixels
+        return flat
+
     def not_finite(self, flat: np.ndarray) -> str | None:
         """Names the first NaN or infinity in a flat observation, if there is one."""
-        finite = np.isfinite(flat)
-        if finite.all():
+        if self.countable or (finite := np.isfinite(flat)).all():
             return None
         index = int(finite.argmin())
-        key: str | int = index
-        if isinstance(self.observation, spaces.Dict):
-            key = [name for name, space in self.observation.items() for _ in range(spaces.flatdim(space))][index]
-        return f"{'NaN' if np.isnan(flat[index]) else flat[index]} in observation[{key!r}]"
+        return f"{'NaN' if np.isnan(flat[index]) else flat[index]} in {self.name_of(index)}"
 
-    def scale_action(self, action: np.ndarray) -> np.ndarray:
-        """Map one flat action from [-1, 1] to the environment's own bounds, shape and type."""
-        low, high = self.action.low, self.action.high
-        share = (action.reshape(low.shape).astype(np.float64) + 1) / 2
-        return np.asarray((low * (1 - share) + high * share).clip(low, high), self.action.dtype)
+    def name_of(self, index: int) -> str:
+        """Of a flat observation's value, as `observation['velocity'][2]`."""
+        for path, leaf in self._leaves.items():
+            if index < (size := spaces.flatdim(leaf)):
+                return f"observation{path}{f'[{index}]' if size > 1 or not path else ''}"
+            index -= size
+        raise IndexError(index)
 
     def describe(self) -> dict[str, Any]:
         """The spaces as plain data, which `from_description` reads."""
-        return {"observation": _describe(self.observation), "action": _describe(self.action)}
+        return {"observation": space_records.describe(self.observation), "action": space_records.describe(self.action)}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Spaces":
-        return cls(_build(description["observation"]), _build(description["action"]))
+        return cls(space_records.build(description["observation"]), space_records.build(description["action"]))
 
 
-def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
-    if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "items": [[key, _describe(item)] for key, item in space.items()]}
-    if isinstance(space, spaces.Box):
-        # As text, because JSON has no infinity.
-        low, high = space.low.astype(str).tolist(), space.high.astype(str).tolist()
-        return {"type": "Box", "low": low, "high": high, "dtype": str(space.dtype)}
-    raise UserError(f"Observations must be a Box or a Dict of them, but the space holds {space}.")
-
-
-def _build(description: dict[str, Any]) -> Any:
-    if description["type"] == "Dict":
-        return spaces.Dict([(key, _build(item)) for key, item in description["items"]])
-    low, high = (np.array(description[bound]).astype(description["dtype"]) for bound in ("low", "high"))
-    return spaces.Box(low, high, dtype=description["dtype"])
+def _picture_shape(space: Space) -> tuple[int, int, int, int] | None:
+    """A picture is a uint8 Box up to 255, at least 8 × 8, with any channels and stacked frames before or after."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and (space.high == 255).all()):
+        return None
+    shape = space.shape
+    if len(shape) == 2:
+        shape = (1, *shape, 1)
+    elif len(shape) == 3:
+        shape = (1, *shape) if shape[2] <= shape[0] else (*shape, 1)
+    if len(shape) != 4 or min(shape[1:3]) < _SMALLEST_PICTURE or max(shape[0], shape[3]) > _MOST_CHANNELS:
+        return None
+    return shape[0], shape[1], shape[2], shape[3]

@@ -9,19 +9,29 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, Protocol, cast
 
 import cloudpickle
 
-from tasks.errors import UserError
+from tasks.errors import RunError, UserError
+
+_START_SECONDS = 120
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class WorkerLost(RunError):
+    """It died, or hung."""
 
 
 class Worker(Protocol):
@@ -32,12 +42,15 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-def start(builders: list[Callable[[], Any]], processes: bool) -> list[Worker]:
-    """One worker for each builder. What cannot be pickled (a closure over a lock, say) runs here."""
+def start(builders: list[Callable[[], Any]], processes: bool, timeout: float | None = None) -> list[Worker]:
+    """One worker for each builder. What cannot be pickled (a closure over a lock, say) runs here.
+
+    A process that takes more than `timeout` seconds over one answer has hung.
+    """
     if processes:
         with suppress(TypeError, ValueError, pickle.PicklingError):
             payloads = [cloudpickle.dumps(builder) for builder in builders]
-            return [_Process(payload) for payload in payloads]
+            return [Process(payload, timeout) for payload in payloads]
     return [_Local(builder) for builder in builders]
 
 
@@ -56,15 +69,18 @@ class _Local:
         self._target.close()
 
 
-class _Process:
-    def __init__(self, payload: bytes) -> None:
+class Process:
+    def __init__(
+        self, payload: bytes, timeout: float | None = None, variables: Mapping[str, str] = _ONE_THREAD
+    ) -> None:
+        self._timeout, self._starting = timeout, True
         # Our own `tasks` goes first on the path, whatever the current folder holds.
         boot = "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve()"
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", boot, str(Path(__file__).parent.parent)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | dict(variables),
         )
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
@@ -75,11 +91,26 @@ class _Process:
             pickle.dump(arguments, self._requests)
             self._requests.flush()
 
+    def fileno(self) -> int:
+        return self._replies.fileno()
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def receive(self) -> Any:
+        allowed, self._starting = self._timeout and self._timeout + _START_SECONDS * self._starting, False
+        if not ready([self], allowed):
+            self._process.kill()
+            raise WorkerLost(
+                f"A worker process gave no answer for {self._timeout:g} seconds. If the environment is "
+                "that slow, raise compute.worker_timeout."
+            )
         try:
             reply = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
-            raise RuntimeError(f"A worker process died with status {self._process.wait()}.") from None
+            status = self._process.wait()
+            cause = " It was killed, perhaps for lack of memory." if status == -signal.SIGKILL else ""
+            raise WorkerLost(f"A worker process died with status {status}.{cause}") from None
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -95,8 +126,15 @@ class _Process:
             self._process.wait()
 
 
+def ready(processes: Iterable[Process], timeout: float | None) -> list[Process]:
+    """Those whose `receive` would not wait, as soon as there is one."""
+    by_number = {process.fileno(): process for process in processes}
+    return [by_number[cast(int, number)] for number in wait(list(by_number), timeout)]
+
+
 def serve() -> None:
-    """A worker's main loop. It ends when the parent's pipe closes, so no worker outlives its parent."""
+    """A worker's main loop. It ends when the parent closes its pipe, or is gone."""
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent needs us while it saves
         signal.signal(number, signal.SIG_IGN)
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -109,7 +147,7 @@ def serve() -> None:
             try:
                 target = target or pickle.loads(payload)()
                 reply = target(*arguments)
-            except UserError as error:
+            except (UserError, RunError) as error:
                 reply = error
             except Exception:
                 reply = RuntimeError(f"A worker process failed:\n{traceback.format_exc()}")
@@ -117,3 +155,10 @@ def serve() -> None:
             replies.flush()
     if target:
         target.close()
+
+
+def _follow_parent(parent: int) -> None:
+    """A worker that is busy, or hung, would not notice the closed pipe."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

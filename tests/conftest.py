@@ -1,12 +1,29 @@
+import os
 import shutil
 
 import pytest
 import torch
 
 import worldmodel as wm
+from tasks import rendering
 from tests.environments import Slider
+from worldmodel.tracking import store
 
 torch.set_num_threads(1)
+store.import_mlflow()  # which turns its telemetry off
+
+
+def needs(found, what):
+    """Skip on a machine that lacks a system package, unless it is CI's, which installs them."""
+    if not found:
+        (pytest.fail if os.environ.get("WORLDMODEL_TEST_ALL") else pytest.skip)(f"needs {what}")
+
+
+def needs_renderer():
+    try:
+        rendering.backend()
+    except wm.UserError:
+        needs(False, "OpenGL")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,8 +1,10 @@
 """Small environments whose right answers are known."""
 
+import copy
+
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 
 class Slider(gymnasium.Env):
@@ -49,3 +51,46 @@ def near(goal):
         return -abs(float(next_observation[0]) - goal)
 
     return closeness
+
+
+class Anything(gymnasium.Env):
+    """Random observations from any space. It insists that actions lie in theirs."""
+
+    def __init__(self, observation_space, action_space, length=10):
+        self.observation_space, self.action_space, self.length = copy.deepcopy(observation_space), action_space, length
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        return self.observation_space.sample(), self.steps % 2, False, self.steps == self.length, {}
+
+
+class Stepper(Slider):
+    """The slider with three buttons, of which the middle one goes left. It can fall off the right end."""
+
+    action_space = Discrete(3, start=-1)
+
+    def step(self, action):
+        observation, reward, _, truncated, info = super().step([{-1: 0, 0: -1, 1: 1}[action]])
+        return observation, reward, self.x > 1, truncated, info
+
+
+class Dot(Slider):
+    """The slider, seen as a bright bar in a picture."""
+
+    observation_space = Box(0, 255, (8, 16), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        return self.draw(super().reset(seed=seed)[0]), {}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return self.draw(observation), *rest
+
+    def draw(self, x):
+        return np.tile(255 * np.exp(-((np.linspace(-2, 2, 16) - x) ** 2) / 0.3), (8, 1)).astype(np.uint8)

@@ -4,16 +4,22 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from planners.explorers import EXPLORERS
 from tasks.spaces import Spaces
 from worldmodel.experiment.exploration import Exploration
+from worldmodel.experiment.explorer_module import Plan
+from worldmodel.nn.team import Team
 from worldmodel.runs.config import from_preset
 
 
-def exploration(device="cpu", noise=0.0, **settings):
+def exploration(device="cpu", noise=0.0, action_space=None, **settings):
     """In its replay, the next observation is the action just taken, plus `noise`."""
     torch.manual_seed(0)
     config = from_preset("tiny").override(settings)
-    module = Exploration(Spaces(Box(-9, 9, (2,)), Box(-1, 1, (2,))), config, torch.device(device))
+    spaces = Spaces(Box(-9, 9, (2,)), action_space or Box(-1, 1, (2,)))
+    module = Exploration(
+        Plan(None, config, None, EXPLORERS[config.explorer], spaces, False), torch.device(device), Team()
+    )
     random = np.random.default_rng(0)
     actions = random.uniform(-1, 1, (2000, 2))
     observations = actions + noise * random.normal(size=actions.shape)

@@ -45,7 +45,7 @@ def test_mpc_solves_it_with_the_policy_and_with_none(slider, right):
 
 def test_zero_shot_takes_no_step_and_leaves_exploration_as_it_was(cartpole, monkeypatch):
     before = explored_files(cartpole)
-    monkeypatch.setattr(dmc.ControlEnv, "step", None)
+    monkeypatch.setattr(dmc.SuiteEnv, "step", None)
     policies = wm.load(cartpole).adapt(["balance", lambda physics: physics.cart_position(), lambda physics: 0.0])
     assert list(policies) == ["balance", "lambda", "lambda#2"]
     assert explored_files(cartpole) == before
@@ -89,7 +89,7 @@ def test_a_task_weight_gives_a_supervised_agent(tmp_path):
 
 def test_a_stored_policy_acts_alike_with_no_replay_and_no_environment(slider, right, tmp_path):
     copy = shutil.copytree(slider.path, tmp_path / "copy", ignore=shutil.ignore_patterns("episodes", "checkpoints"))
-    for folder in (copy / "adaptations").iterdir():
+    for folder in copy.glob("adaptations/*/"):
         if folder.name != right.path.name:
             shutil.rmtree(folder)
     loaded, observation = wm.load(copy).policy("closeness"), np.float32([0.3])

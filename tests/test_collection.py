@@ -1,17 +1,13 @@
-import os
-from contextlib import closing
-
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import worldmodel as wm
 from tasks import environments
-from tasks.batch import EnvironmentBatch
 from tasks.spaces import Spaces
 from tests.environments import Echo, Slider
 from tests.learners import same
@@ -22,7 +18,7 @@ from worldmodel.runs.checkpoints import read_tensors
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(capacity=st.integers(2, 60), streams=st.integers(1, 4), rounds=st.integers(1, 50), length=st.integers(2, 9))
 def test_every_sampled_transition_happened_also_across_resets_and_wrapping(capacity, streams, rounds, length):
-    replay, random = Replay(capacity, 3, 1, torch.device("cpu")), np.random.default_rng(0)
+    replay, random = Replay(capacity, Spaces(Box(0, 1, (3,)), Box(0, 1)), torch.device("cpu")), np.random.default_rng(0)
     counts, indices = np.zeros(streams), list(range(streams))
     replay.start({i: np.array([i, 0, 0]) for i in indices})
     for _ in range(rounds):
@@ -58,17 +54,8 @@ def test_steps_are_calls_of_the_simulator(repeat, tmp_path):
 
 def test_both_ends_of_the_action_range_are_reached():
     spaces = environments.spaces_of(Echo())
-    assert [spaces.scale_action(np.full(2, end)).tolist() for end in (-1, 1)] == [[0, -5], [800, 5]]
+    assert [spaces.actions.to_environment(np.full(2, end)).tolist() for end in (-1, 1)] == [[0, -5], [800, 5]]
     assert Spaces.from_description(spaces.describe()) == spaces
-
-
-@pytest.mark.parametrize(
-    ("actions", "message"), [(Box(-np.inf, np.inf), "TransformAction"), (Discrete(3), r"Discrete\(3\)")]
-)
-def test_unusable_actions_are_refused_before_anything_is_written(actions, message, tmp_path):
-    with pytest.raises(wm.UserError, match=message):
-        wm.explore(type("Odd", (Slider,), {"action_space": actions}), out=tmp_path / "run", preset="tiny")
-    assert not (tmp_path / "run").exists()
 
 
 def test_workers_change_nothing(tmp_path):
@@ -84,26 +71,3 @@ def test_workers_change_nothing(tmp_path):
 def test_seeds_share_no_environments(tmp_path):
     runs = [wm.explore(Slider, out=tmp_path / str(seed), preset="tiny", steps=200, seed=seed) for seed in (0, 1)]
     assert len({episode.observations[0, 0] for run in runs for episode in run.episodes()}) == 20
-
-
-def test_a_dead_worker_is_reported():
-    batch = EnvironmentBatch(environments.resolve(lambda: os._exit(3)), 1, 1, 10, processes=1)
-    with closing(batch), pytest.raises(RuntimeError, match="died with status 3"):
-        batch.reset({0: 0})
-
-
-def test_a_nan_observation_is_named_and_the_last_checkpoint_loads(tmp_path):
-    seen = []
-
-    def breaks():
-        def spoil(observation):
-            seen.append(1)
-            return observation * (np.nan if len(seen) > 900 else 1)
-
-        return gymnasium.wrappers.TransformObservation(Slider(), spoil, None)
-
-    with pytest.raises(wm.UserError, match=r"NaN in observation\[0\] at step \d+"):
-        wm.explore(breaks, out=tmp_path / "run", preset="tiny", save={"every": 300})
-    run = wm.load(tmp_path / "run")
-    assert run.info()["steps"] == 600
-    assert run.model.encode(next(run.episodes())).isfinite().all()

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from tests.conftest import needs_renderer
 from worldmodel.cli import main
+from worldmodel.experiment import filming
 from worldmodel.runs.config import Config, from_preset, read_settings
 
 REWARDS = """
@@ -26,6 +28,7 @@ def two(observation, action): return 0
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     (tmp_path / "tasks.py").write_text(REWARDS)
 
     def run(line, status=0):
@@ -52,9 +55,10 @@ def test_adapt_evaluate_info_and_list(command, cartpole):
     assert "Adapt to it first" in command("evaluate cartpole --reward tasks.py:park", status=2)
 
 
-def test_demo(command):
+def test_demo(command, monkeypatch):
+    monkeypatch.setattr(filming, "_MOST_FRAMES", 3)
     shown = command("demo --preset tiny --steps 1000 --episodes 1")
-    assert all(word in shown for word in ("swingup_sparse", "park", "random policy", "worldmodel ui"))
+    assert all(word in shown for word in ("swingup_sparse", "park", "random policy", "worldmodel ui", "report.html"))
 
 
 @pytest.mark.parametrize(
@@ -64,13 +68,32 @@ def test_demo(command):
         ("explore dmc/walker-fly --out new", "run, stand, walk"),
         ("explore Pendulum-v9 --out new", "Pendulum-v1"),
         ("explore dmc/walker --out new --preset huge", "cpu, gpu, tiny"),
-        ("explore dmc/walker --out new --explorer curious", "disagreement, random"),
+        ("explore dmc/walker --out new --explorer curious", "disagreement, dqn"),
         ("explore --model.unit 3 dmc/walker --out new", "model.units"),
         ("explore dmc/walker --out new --step 3", "steps"),
         ("explore dmc/walker --out new --steps many", "steps cannot be 'many'"),
         ("explore dmc/walker --out new --steps -5", "steps cannot be"),
         ("explore dmc/walker --out new --config none.yaml", "none.yaml"),
         ("explore dmc/walker --out new --explorer random --task-weight 1", "cannot follow a reward"),
+        ("explore dmc/walker --out new --explorer dqn", "These work here: disagreement, random, simhash"),
+        ("explore dmc/walker --out new --explorer count", "needs countable observations"),
+        ("explore CartPole-v1 --out new --explorer go-explore", "needs snapshots"),
+        ("explore chain-5 --out new --explorer rnd --learner tabular", "It has: dqn, imagination"),
+        ("explore dmc/walker --out new --explorer tasks.py:park", "subclass of worldmodel.Objective"),
+        ("explore dmc/walker --out new --explorer rnd --devices 2", "disagreement or random"),
+        ("explore dmc/walker --out new --nodes 2", "MASTER_ADDR"),
+        ("explore dmc/walker --out new --obs pixels --camera top", "side, back"),
+        ("explore dmc/walker --out new --obs pixels --size 4", "from 8 to 1024"),
+        ("explore chain-5 --out new --obs pixels", "gives no pictures"),
+        ("explore chain-1 --out new", "from 2 to 4096"),
+        ("explore Pendulum-v1 --out new --env-kwargs g=3", "must be JSON"),
+        ('explore Pendulum-v1 --out new --env-kwargs {"mass":3}', "mass"),
+        ("compare chain-5 --out new --explorers count,count", "none twice"),
+        ("compare chain-5 dmc/walker --out new --explorers dqn", "needs discrete actions"),
+        ("compare chain-5 --out new --explorers dqn --reward walk", "Unknown reward"),
+        ("export cartpole", "no policy yet"),
+        ("export cartpole --format minari --out new", "walk-v0"),
+        ("import none --out new", "neither a Minari dataset"),
         ("explore dmc/walker", "--out"),
         ("info new", "not a run folder"),
         ("adapt cartpole --reward walk", "swingup_sparse"),
@@ -88,6 +111,8 @@ def test_demo(command):
     ],
 )
 def test_a_mistake_is_named_before_any_work(command, cartpole, line, said):
+    if "--camera" in line:
+        needs_renderer()
     message = command(line, status=2)
     assert said in message
     assert len(message.splitlines()) == 1

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -52,7 +53,7 @@ def trace(function):
     return {str(node.target) for node in graph.nodes if node.op == "call_function"}
 
 
-@pytest.mark.parametrize("settings", [{}, {"task_weight": 1}, {"explorer": "random"}])
+@pytest.mark.parametrize("settings", [{}, {"task_weight": 1}, {"explorer": "random"}, {"action_space": Discrete(2)}])
 def test_the_whole_update_traces_as_one_graph_with_no_host_reads(settings):
     operations = trace(exploration(**settings).update)
     assert {"aten.randint.default", "aten._fused_adam_.tensor_lr", "aten._foreach_lerp_.Scalar"} <= operations

@@ -2,14 +2,17 @@ import math
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import tensor
 from torch.testing import assert_close
 
 from planners.mpc import mppi_weights
 from planners.returns import lambda_returns, survival
+from tasks.spaces import Spaces
 from worldmodel.experiment.evaluation import bootstrap_interval
 from worldmodel.experiment.experience import draw
 from worldmodel.model.ensemble import spread
+from worldmodel.model.learner import precision
 from worldmodel.model.standardiser import Standardiser
 from worldmodel.nn.copies import follow, frozen_view, slow_copy
 from worldmodel.nn.distributions import Gaussian, kl_divergence, squashed_sample
@@ -64,7 +67,7 @@ def test_mppi_weights_ignore_the_rewards_scale():
 
 
 def test_standardiser():
-    standardiser = Standardiser(1)
+    standardiser = Standardiser(Spaces(Box(0, 1), Box(0, 1)))
     standardiser.track(tensor([[100.0], [300.0]]))
     assert standardiser(tensor([400.0])).item() == pytest.approx(2 * math.asinh(1), rel=1e-5)
     assert_close(standardiser.invert(standardiser(tensor([-7000.0]))), tensor([-7000.0]))
@@ -126,3 +129,10 @@ def test_a_frozen_view_follows_at_once_and_a_slow_copy_slowly():
     layer.bias.data.add_(4)
     follow(slow, layer, 0.25)
     assert (view.bias.item(), view.bias.requires_grad, slow.bias.item()) == (4, False, 1)
+
+
+def test_precision_favours_exact_features_and_keeps_the_mean_error():
+    error, share = tensor([0.019, 0.981]), tensor([0.5, 0.5])
+    weight = precision(error, share)
+    assert (weight[0] / weight[1]).item() == pytest.approx(0.992 / 0.030, rel=1e-4)
+    assert (share * weight * error).sum().item() == pytest.approx(0.5)

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tasks import dmc, environments, rewards
+from tasks import dmc, environments, episode_files, rewards
 from tasks.errors import UserError
 from tasks.extra_rewards import EXTRA_REWARDS
 from tasks.recorder import Recorder
@@ -18,16 +18,16 @@ TASKS = [f"dmc/{domain}-{task}" for domain, task in dmc.suite.ALL_TASKS if task 
 IN_A_FRESH_PROCESS = """
 import json, sys
 from pathlib import Path
-from tasks import dmc
-from tasks.episodes import Episode
+from tasks import environments, episode_files
 from tasks.relabel import relabel
 from tasks.rewards import Reward
 from tasks.spaces import Spaces
 
 results = {}
 for name, (description, files) in json.load(sys.stdin).items():
-    episodes = [Episode.read(Path(file), Spaces.from_description(description)) for file in files]
-    results[name] = [each[:, 0].tolist() for each in relabel(episodes, [Reward("own", "task", "")], name)]
+    episodes = [episode_files.read(Path(file), Spaces.from_description(description))[0] for file in files]
+    labels = relabel(episodes, [Reward("own", "task", "")], environments.resolve(name))
+    results[name] = [each[:, 0].tolist() for each in labels]
 print(json.dumps(results))
 """
 
@@ -43,9 +43,9 @@ def record_with(recorder, repeat, actions, seed, arrange=None):
     if arrange:
         arrange(recorder._simulator.physics)
         recorder._scene = recorder._simulator.stage.capture()
-    for action in np.random.default_rng(seed).uniform(-1, 1, (actions, recorder._spaces.action_size)):
+    for action in np.random.default_rng(seed).uniform(-1, 1, (actions, recorder.spaces.action_size)):
         recorder.step(action.astype(np.float32), 0)
-    return recorder.cut()
+    return recorder.so_far()
 
 
 def move_target(site, kind, to):
@@ -106,7 +106,7 @@ def test_every_task_relabels_to_its_live_reward_in_a_fresh_process(tmp_path):
             episodes = [record_with(recorder, repeat, 8, seed=repeat, arrange=arrange) for repeat in (1, 3)]
         files = [tmp_path / f"{len(live)}-{index}.npz" for index in range(2)]
         for file, episode in zip(files, episodes, strict=True):
-            file.write_bytes(episode.to_bytes())
+            file.write_bytes(episode_files.to_bytes([episode]))
         request[name], live[name] = (episodes[0].spaces.describe(), list(map(str, files))), episodes
     command = [sys.executable, "-c", IN_A_FRESH_PROCESS]
     results = json.loads(subprocess.run(command, input=json.dumps(request), stdout=subprocess.PIPE, text=True).stdout)
@@ -122,7 +122,7 @@ def test_every_task_relabels_to_its_live_reward_in_a_fresh_process(tmp_path):
 )
 def test_our_steps_are_dm_controls(name):
     domain, task = name.split("-")
-    ours, theirs = dmc.ControlEnv(domain, task), dmc.suite.load(domain, task)
+    ours, theirs = dmc.SuiteEnv(domain, task), dmc.suite.load(domain, task)
     ours.reset(seed=0)
     theirs.task.random.seed(np.random.default_rng(0).integers(2**32))
     theirs.reset()
@@ -135,7 +135,7 @@ def test_our_steps_are_dm_controls(name):
 
 
 def labels(episode, reward, name, processes=0):
-    return next(relabel([episode], [rewards.resolve(reward, name, episode.spaces)], name, processes))[:, 0]
+    return next(relabel([episode], [rewards.resolve(reward, name)], environments.resolve(name), processes))[:, 0]
 
 
 def test_contact_forces_are_reproduced():
@@ -187,7 +187,7 @@ def test_workers_give_the_same_labels_and_unpicklable_rewards_still_work():
     ],
 )
 def test_extra_rewards_in_the_models_own_pose(domain, name, velocity, expected):
-    physics = dmc.ControlEnv(*dmc.parse(domain)).physics
+    physics = dmc.SuiteEnv(*dmc.parse(domain)).physics
     with physics.reset_context():
         for joint, value in velocity.items():
             physics.named.data.qvel[joint] = value
@@ -195,7 +195,7 @@ def test_extra_rewards_in_the_models_own_pose(domain, name, velocity, expected):
 
 
 def test_quadruped_jump_rises_with_height():
-    physics = dmc.ControlEnv("quadruped", "walk").physics
+    physics = dmc.SuiteEnv("quadruped", "walk").physics
     physics.data.qpos[2] += 0.5 - physics.named.data.subtree_com["torso", "z"]
     physics.forward()
     assert EXTRA_REWARDS["quadruped"]["jump"](physics) == pytest.approx(0.75)

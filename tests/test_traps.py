@@ -7,8 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import worldmodel as wm
-from planners.objectives.base import Transitions
-from planners.objectives.task_reward import TaskReward
+from planners.reward_head import RewardHead
 from tests.environments import Echo, Slider, near
 from tests.learners import exploration, same, weights
 from worldmodel.runs.checkpoints import read_tensors
@@ -56,13 +55,13 @@ def test_the_ensemble_the_reward_head_and_the_actor_leave_the_model_alone():
 
 def test_the_actor_gets_a_gradient_from_disagreement_through_actions_and_states():
     explorer = exploration().explorer.planner
-    imagined, _ = explorer.imagine(torch.randn(1, 8, 40))
-    head = explorer.actor.output.weight
+    imagined = explorer.imagine(torch.randn(1, 8, 40)).transitions
+    head = explorer.actor.network.output.weight
     for part in (
-        imagined._replace(latent=imagined.latent.detach()),
+        imagined._replace(state=imagined.state.detach()),
         imagined._replace(action=imagined.action.detach()),
     ):
-        (gradient,) = torch.autograd.grad(explorer.objectives[0].score(part).sum(), head, retain_graph=True)
+        (gradient,) = torch.autograd.grad(explorer.streams[0].score(part).sum(), head, retain_graph=True)
         assert gradient.abs().sum() > 1e-4
 
 
@@ -89,10 +88,10 @@ def test_an_imagined_rollout_feeds_its_own_states_back(monkeypatch):
     module = exploration()
     monkeypatch.setattr(torch, "randn", torch.zeros)
     start = torch.rand(1, 3, 40)
-    imagined, _ = module.explorer.planner.imagine(start)
-    assert torch.equal(imagined.latent[:, 1:], imagined.next_latent[:, :-1])
-    assert_close(imagined.next_latent[0], module.learner.model.imagine(start[0], imagined.action[0]))
-    assert not torch.allclose(imagined.next_latent[0, 0], imagined.next_latent[0, -1])
+    imagined = module.explorer.planner.imagine(start).transitions
+    assert torch.equal(imagined.state[:, 1:], imagined.next_state[:, :-1])
+    assert_close(imagined.next_state[0], module.learner.model.imagine(start[0], imagined.action[0]))
+    assert not torch.allclose(imagined.next_state[0, 0], imagined.next_state[0, -1])
 
 
 def test_disagreement_falls_on_pure_noise_while_the_error_does_not():
@@ -137,10 +136,10 @@ def test_a_time_limit_is_not_a_termination(terminates, tmp_path):
 
 
 def test_rewards_are_shifted_only_where_episodes_never_terminate():
-    reward = TaskReward(exploration().agent.model, units=8)
+    reward = RewardHead(exploration().agent.model, units=8)
     reward.calibrate(torch.tensor([[-16.0, 0.0]]), terminates=False)
     assert reward.offset.item() == -8
     reward.calibrate(torch.tensor([[-16.0, 0.0]]), terminates=True)
     assert reward.offset.item() == 0
     latent = torch.randn(1, 4, 40)
-    assert reward.score(Transitions(latent, latent, latent)).isfinite().all()
+    assert reward(latent).isfinite().all()

@@ -1,5 +1,6 @@
 """The types of settings, with their ranges. Counts read as people write them: 500k, 1e5, 500_000."""
 
+import re
 from decimal import Decimal, DecimalException
 from typing import Annotated, Any
 
@@ -22,6 +23,15 @@ def parse_count(value: Any) -> int:
     raise ValueError("expected a whole number, such as 500000, 500k or 5e5")
 
 
+def parse_size(value: Any) -> str:
+    sides = value if isinstance(value, list | tuple) else re.split(r"[x×,]", str(value).lower())
+    if len(sides) > 2 or not all(str(side).strip().isdecimal() and 8 <= int(side) <= 1024 for side in sides):
+        raise ValueError("expected a side from 8 to 1024, such as 64, or height by width, such as 48x64")
+    return f"{int(sides[0])}x{int(sides[-1])}"
+
+
+PictureSize = Annotated[str, BeforeValidator(parse_size)]
+Text = Annotated[str, BeforeValidator(str)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 Size = Annotated[int, BeforeValidator(parse_count), Field(ge=1)]
 Length = Annotated[int, BeforeValidator(parse_count), Field(ge=2)]

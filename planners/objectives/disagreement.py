@@ -1,31 +1,38 @@
-"""Plan2Explore's intrinsic reward."""
+"""Plan2Explore's intrinsic reward: how far an ensemble's predictions of what follows lie apart."""
 
 import torch
 from torch import Tensor
 
-from planners.objectives.base import Objective, Transitions
-from worldmodel.model.learner import Metrics, Replayed
+from planners.objectives.base import Objective, Sizes, Transitions
+from worldmodel.model.ensemble import Ensemble, resampled
 from worldmodel.model.world import WorldModel
 
-_SCALE_RATE = 0.02
+_MEMBERS, _UNITS = 5, 64
 
 
 class Disagreement(Objective):
-    """The ensemble's spread over its running mean on replayed transitions."""
+    """Of the world model's own ensemble."""
 
-    scale: Tensor
+    reads = "latent"
 
     def __init__(self, model: WorldModel) -> None:
-        super().__init__()
+        super().__init__(Sizes(model.latent_size, model.action_size))
         self._spread = model.ensemble.disagreement  # a method, so that the weights stay the model's
-        self.register_buffer("scale", torch.ones((), device=model.device))
-
-    @torch.no_grad()
-    def learn(self, replayed: Replayed) -> Metrics:
-        # One time step of the batch is sample enough for a running mean.
-        spread = self._spread(replayed.latent[-2], replayed.batch.action[-1]).mean()
-        self.scale.lerp_(spread, _SCALE_RATE)
-        return {"ensemble/disagreement": spread}
 
     def score(self, transitions: Transitions) -> Tensor:
-        return self._spread(transitions.latent, transitions.action) / self.scale
+        return self._spread(transitions.state, transitions.action)
+
+
+class FeatureDisagreement(Objective):
+    """Of an ensemble on observations, for a learner that has no world model."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.ensemble = Ensemble(_MEMBERS, sizes.state, sizes.action, _UNITS, sizes.state)
+
+    def learn(self, transitions: Transitions) -> Tensor:
+        chosen = resampled(torch.Size([_MEMBERS, len(transitions.state)]), transitions.state.device)
+        return self.ensemble.loss(*transitions, chosen)
+
+    def score(self, transitions: Transitions) -> Tensor:
+        return self.ensemble.disagreement(transitions.state, transitions.action)

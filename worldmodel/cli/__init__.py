@@ -1,6 +1,7 @@
 """The `worldmodel` command. Heavy imports wait until a command runs."""
 
 import json
+import signal
 import sys
 from contextlib import redirect_stdout
 
@@ -15,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
     except ImportError as error:
         return _fail(error, 2)
 
-    from tasks.errors import UserError
+    from tasks.errors import RunError, UserError
     from worldmodel.cli import commands, display
 
     try:
@@ -23,14 +24,14 @@ def main(argv: list[str] | None = None) -> int:
             result = commands.COMMANDS[arguments.command](arguments)
     except UserError as error:
         return _fail(error, 2)
-    except (OSError, FloatingPointError) as error:
+    except (OSError, RunError) as error:
         return _fail(error, 1)
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return 128 + int(getattr(interrupt, "number", signal.SIGINT))
     if arguments.json:
         print(json.dumps(result))
     else:
-        display.show(result)
+        display.show(arguments.command, result)
     return 0
 
 

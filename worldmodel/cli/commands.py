@@ -8,11 +8,11 @@ from typing import Any
 
 import worldmodel
 from tasks.errors import UserError
-from worldmodel.experiment import tracking
-from worldmodel.experiment.progress import say
+from worldmodel.progress import say
 from worldmodel.quantities import checked_count
 from worldmodel.runs.folder import MANIFEST, RunFolder
 from worldmodel.runs.summary import find_runs, summarise
+from worldmodel.tracking import store
 
 Result = dict[str, Any]
 
@@ -25,25 +25,32 @@ def demo(arguments: Namespace) -> Result:
 
 
 def explore(arguments: Namespace) -> Result:
-    from worldmodel.experiment.launch import choose_config
-
-    folder = RunFolder(arguments.out) if arguments.out else None
-    _, config = choose_config(folder, arguments.preset, arguments.config, arguments.settings)
     if arguments.print_config:
-        return {"config": dataclasses.asdict(config)}
+        from worldmodel.experiment.request import choose
+
+        folder = RunFolder(arguments.out) if arguments.out else None
+        return {
+            "config": dataclasses.asdict(choose(folder, arguments.preset, arguments.config, arguments.settings).config)
+        }
     if not (arguments.env and arguments.out):
         raise UserError("explore needs an environment and a folder: worldmodel explore dmc/walker --out runs/walker")
-    options = {"out": arguments.out, "preset": arguments.preset, "config": arguments.config}
-    return worldmodel.explore(arguments.env, **options | arguments.settings).info()
+    return worldmodel.explore(arguments.env, **_options(arguments, "out", "preset", "config", "env_kwargs")).info()
+
+
+def compare(arguments: Namespace) -> Result:
+    names = ("explorers", "seeds", "out", "reward", "coverage", "jobs", "ray", "preset", "config", "env_kwargs")
+    return worldmodel.compare(arguments.env, **_options(arguments, *names)).results
+
+
+def import_dataset(arguments: Namespace) -> Result:
+    return worldmodel.import_minari(arguments.dataset, **_options(arguments, "out", "preset", "config")).info()
 
 
 def adapt(arguments: Namespace) -> Result:
     episodes = checked_count("episodes", arguments.episodes)
-    options = {name: getattr(arguments, name) for name in ("shots", "at", "preset", "config")}
+    options = _options(arguments, "shots", "at", "preset", "config")
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
-    policies = worldmodel.load(arguments.run, arguments.env).adapt(
-        list(arguments.reward), **options | arguments.settings
-    )
+    policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
     return {
         "rewards": {
             name: each.summary(each.evaluate(episodes) if episodes else None) for name, each in policies.items()
@@ -54,9 +61,39 @@ def adapt(arguments: Namespace) -> Result:
 def evaluate(arguments: Namespace) -> Result:
     run = worldmodel.load(arguments.run, arguments.env)
     seed = arguments.settings.pop("seed", 0)
-    options = {name: getattr(arguments, name) for name in ("planner", "shots", "at")}
-    policies = [run.policy(reward, **options | arguments.settings) for reward in arguments.reward]
-    return {"rewards": {each.name: each.summary(each.evaluate(arguments.episodes, seed)) for each in policies}}
+    policies = [run.policy(reward, **_options(arguments, "planner", "shots", "at")) for reward in arguments.reward]
+    # Videos first, so that a missing renderer is named before the long work.
+    videos = [
+        {"video": str(each.video(checked_count("seed", seed)).path)} if arguments.video else {} for each in policies
+    ]
+    pairs = zip(policies, videos, strict=True)
+    return {
+        "rewards": {each.name: each.summary(each.evaluate(arguments.episodes, seed)) | video for each, video in pairs}
+    }
+
+
+def report(arguments: Namespace) -> Result:
+    from tasks.user_code import load_object
+
+    cell = load_object(arguments.coverage) if arguments.coverage else None
+    return {"path": str(worldmodel.load(arguments.run, arguments.env).report(cell))}
+
+
+def export(arguments: Namespace) -> Result:
+    run = worldmodel.load(arguments.run, arguments.env)
+    if arguments.format == "minari":
+        return {"path": str(run.export_minari(arguments.out, arguments.reward or "env"))}
+    policy = run.policy(arguments.reward, **_options(arguments, "shots", "at"))
+    if arguments.format == "torch":
+        return {"path": str(policy.export(arguments.out)), "reward": policy.name}
+    path, uri = policy.export_mlflow(arguments.out)
+    return {"path": str(path), "reward": policy.name, "model_uri": uri}
+
+
+def doctor(arguments: Namespace) -> Result:
+    from worldmodel.experiment.doctor import examine
+
+    return examine(_runs_folder(arguments))
 
 
 def info(arguments: Namespace) -> Result:
@@ -70,13 +107,18 @@ def list_runs(arguments: Namespace) -> Result:
 def ui(arguments: Namespace) -> Result:
     folder = _runs_folder(arguments)
     folder = folder.parent if (folder / MANIFEST).exists() else folder
-    uri = tracking.tracking_uri(folder)
+    uri = store.tracking_uri(folder)
     if uri.startswith(("http:", "https:")):
-        return {"url": tracking.without_credentials(uri)}
-    if tracking.uses_own_store() and not (folder / tracking.STORE).exists():
-        raise UserError(f"There is no {tracking.STORE} in {folder}. Give a run, or the folder that holds your runs.")
+        return {"url": store.without_credentials(uri)}
+    if store.uses_own_store() and not (folder / store.STORE).exists():
+        raise UserError(f"There is no {store.STORE} in {folder}. Give a run, or the folder that holds your runs.")
     say(f"MLflow is starting at http://127.0.0.1:{arguments.port}. Ctrl-C stops it.")
-    return tracking.serve(uri, arguments.port)
+    return store.serve(uri, arguments.port)
+
+
+def _options(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """These flags, and the settings."""
+    return {name: getattr(arguments, name) for name in names} | dict(arguments.settings)
 
 
 def _runs_folder(arguments: Namespace) -> Path:
@@ -88,6 +130,11 @@ COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "explore": explore,
     "adapt": adapt,
     "evaluate": evaluate,
+    "compare": compare,
+    "report": report,
+    "export": export,
+    "import": import_dataset,
+    "doctor": doctor,
     "info": info,
     "list": list_runs,
     "ui": ui,

@@ -9,8 +9,11 @@ import yaml
 from rich.console import Console
 from rich.table import Table
 
+from worldmodel.report.comparison_table import audit_rows, table_rows
+from worldmodel.report.notebook import number
 
-def show(result: dict[str, Any]) -> None:
+
+def show(command: str, result: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
@@ -18,12 +21,32 @@ def show(result: dict[str, Any]) -> None:
         print(yaml.safe_dump(result["config"], sort_keys=False), end="")
     elif "rewards" in result:
         _show_rewards(console, result["rewards"])
+        if "report" in result:
+            console.print(f"The report: {result['report']}", soft_wrap=True)
+    elif command == "compare":
+        _show_comparison(console, result)
+    elif command == "doctor":
+        for name, facts in result.items():
+            said = [f"{key} {_text(value)}" for key, value in facts.items() if key != "problem"]
+            verdict = [] if "problem" not in facts else [facts["problem"] or "works"]
+            console.print(f"{name:<10}{', '.join(said + verdict)}", soft_wrap=True)
     elif "runs" in result:
         _show_runs(console, result["runs"])
     elif "adaptations" in result:
         _show_run(console, result)
     else:
-        console.print(result["url"])
+        console.print(
+            "\n".join(result[name] for name in ("url", "path", "model_uri") if name in result), soft_wrap=True
+        )
+
+
+def _show_comparison(console: Console, result: dict[str, Any]) -> None:
+    for name, each in result["environments"].items():
+        console.print(name, _table(table_rows(each["explorers"])), "", _table(audit_rows(each["explorers"])), "")
+    console.print(
+        f"Interquartile means of {len(result['seeds'])} seeds, with 95% intervals. First success is in episodes."
+    )
+    console.print(f"Figures and JSON are in {result['path']}", soft_wrap=True)
 
 
 def _show_rewards(console: Console, rewards: dict[str, Any]) -> None:
@@ -47,6 +70,8 @@ def _show_rewards(console: Console, rewards: dict[str, Any]) -> None:
     for name, each in rewards.items():
         if each["forecast"]["warning"]:
             console.print(f"{name}: {each['forecast']['warning']}")
+        if "video" in each:
+            console.print(f"{name}: {each['video']}", soft_wrap=True)
     last = list(rewards.values())[-1]
     _show_mlflow(console, last["mlflow"], Path(last["path"]).parent.parent)
 
@@ -96,8 +121,6 @@ def _table(rows: list[dict[str, Any]]) -> Table:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return ", ".join(map(_text, value))
-    return "-" if value is None else str(value)
+        return ", ".join(map(str, value))
+    return number(value)

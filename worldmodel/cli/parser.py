@@ -1,11 +1,13 @@
 """The command's flags. Any other `--name value` is a setting, checked against the config."""
 
 import argparse
+from collections.abc import Sequence
 from typing import NoReturn
 
 _SETTINGS = (
     "Any setting is a flag too, such as --model.units 256 or --adapt.updates 2k; explore --print-config lists them."
 )
+_ENV = "dmc/domain[-task], a Gymnasium id, module:Id-v0, file.py:factory, model.xml, or a diagnostic such as chain-40"
 _REWARD = "a built-in name, file.py:function, package.module:function, or env for the environment's own"
 
 
@@ -31,11 +33,15 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     parser = _Parser(prog="worldmodel", description="Explore once with no reward, then solve rewards written later.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, takes_settings: bool = False) -> argparse.ArgumentParser:
+    def command(
+        name: str, summary: str, takes_settings: bool = False, aliases: Sequence[str] = ()
+    ) -> argparse.ArgumentParser:
         epilog = _SETTINGS if takes_settings else None
-        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, aliases=aliases, allow_abbrev=False
+        )
         sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        sub.set_defaults(takes_settings=takes_settings)
+        sub.set_defaults(command=name, takes_settings=takes_settings)
         return sub
 
     def setting(sub: argparse.ArgumentParser, flag: str, metavar: str, summary: str) -> None:
@@ -48,14 +54,34 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     explore = command(
         "explore", "Explore an environment with no reward. The same command resumes.", takes_settings=True
     )
-    explore.add_argument("env", metavar="ENV", nargs="?", help="dmc/domain[-task], a Gymnasium id, or file.py:factory")
+    explore.add_argument("env", metavar="ENV", nargs="?", help=_ENV)
     explore.add_argument("--out", metavar="RUN", help="the run folder")
     explore.add_argument("--print-config", action="store_true", help="show every setting, and stop")
-    setting(explore, "--explorer", "NAME", "disagreement (the default) or random")
-    setting(explore, "--obs", "KIND", "what the agent observes: state")
-    setting(explore, "--action-repeat", "N", "simulator steps that an action is held")
-    setting(explore, "--task-weight", "W", "above 0 the explorer also follows the environment's reward (0)")
-    for sub in (demo, explore):
+    setting(explore, "--explorer", "NAME", "disagreement (the default), another built-in one, or file.py:Class")
+    setting(explore, "--devices", "N", "train one model in N processes or on N GPUs, each with its own environments")
+    setting(explore, "--nodes", "N", "and on N machines")
+
+    compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", True, ["sweep"])
+    compare.add_argument("env", metavar="ENV", nargs="+", help=_ENV)
+    compare.add_argument("--explorers", default="disagreement", metavar="A,B", help="names, or file.py:Class")
+    compare.add_argument("--seeds", default=3, metavar="N", help="how many, counting from --seed (3)")
+    compare.add_argument("--out", required=True, metavar="DIR", help="the folder for the runs and the results")
+    compare.add_argument(
+        "--reward", default=[], nargs="+", action="extend", metavar="R", help="adapt each run to these"
+    )
+    compare.add_argument("--jobs", metavar="N", help="runs at a time (one for each core)")
+    compare.add_argument("--ray", metavar="ADDRESS", help="run them on this Ray cluster")
+    for sub in (explore, compare):
+        sub.add_argument("--env-kwargs", metavar="JSON", help="the environment's keyword arguments")
+        setting(sub, "--obs", "KIND", "what the agent observes: state (the default), pixels or both")
+        setting(sub, "--size", "HxW", "of pictures (64)")
+        setting(sub, "--camera", "NAME", "a MuJoCo camera's name or number")
+        setting(sub, "--action-repeat", "N", "simulator steps that an action is held")
+        setting(sub, "--task-weight", "W", "above 0 the explorer also follows the environment's reward")
+        setting(sub, "--episodes", "N", "the budget in episodes")
+        for flag, summary in (("--grey", "pictures in grey"), ("--stop-at-success", "end a run at its first success")):
+            sub.add_argument(flag, dest=f"={flag[2:]}", nargs="?", const=True, metavar="BOOL", help=summary)
+    for sub in (demo, explore, compare):
         setting(sub, "--steps", "N", "the budget in simulator steps, such as 500k")
         setting(sub, "--seed", "N", "(0)")
 
@@ -63,26 +89,39 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
         "adapt", "Get policies for rewards with no new environment steps, then evaluate.", takes_settings=True
     )
     evaluate = command("evaluate", "Evaluate stored policies.", takes_settings=True)
-    for sub in (adapt, evaluate):
+    evaluate.add_argument("--video", action="store_true", help="also save an episode of each as a GIF")
+    report = command("report", "Write a run's report, as one HTML page.")
+    export = command("export", "Write a policy, or the experience, in another tool's format.")
+    export.add_argument("--format", choices=("torch", "mlflow", "minari"), default="torch", help="(torch)")
+    export.add_argument("--reward", metavar="R", help="the policy's (the newest), or the dataset's (env)")
+    export.add_argument("--out", metavar="PATH", help="(inside the run folder)")
+    imported = command("import", "Fit a world model to a Minari dataset, as a run to adapt.", takes_settings=True)
+    imported.add_argument("dataset", metavar="DATASET", help="its folder, or its local id")
+    imported.add_argument("--out", required=True, metavar="RUN", help="the run folder")
+    for sub in (compare, report):
+        sub.add_argument("--coverage", metavar="F", help="file.py:function, from an observation to its cell")
+    for sub in (adapt, evaluate, report, export):
         sub.add_argument("run", metavar="RUN")
+        sub.add_argument("--env", metavar="ENV", help="the explored environment, where it is your own code")
+    for sub in (adapt, evaluate):
         sub.add_argument("--reward", required=True, nargs="+", action="extend", metavar="R", help=_REWARD)
         sub.add_argument("--planner", metavar="P", help="actor or mpc")
+    for sub in (adapt, evaluate, export):
         sub.add_argument("--shots", default=0, metavar="N", help="few-shot: fine-tuned on N episodes of the task (0)")
         sub.add_argument("--at", metavar="STEPS", help="from the model and data kept at this many steps")
-        sub.add_argument("--env", metavar="ENV", help="the explored environment, where it is your own code")
     for sub in (demo, adapt, evaluate):
         sub.add_argument("--episodes", default=10, metavar="N", help="episodes to evaluate (10)")
-    for sub in (demo, explore, adapt):
+    for sub in (demo, explore, compare, adapt, imported):
         sub.add_argument("--preset", metavar="NAME", help="tiny, cpu or gpu")
         sub.add_argument("--config", metavar="FILE", help="a YAML file of settings")
 
     command("info", "Describe a run.").add_argument("run", metavar="RUN")
     listing, ui = command("list", "List the runs in a folder."), command("ui", "Open MLflow on localhost.")
-    for sub in (listing, ui):
+    for sub in (listing, ui, command("doctor", "Check the device, the renderer and the tracking store.")):
         sub.add_argument("folder", nargs="?", metavar="FOLDER", help="where the runs are (runs, or else here)")
     ui.add_argument("--port", type=int, default=5000, help="(5000)")
 
-    for sub in (demo, explore, adapt, evaluate):
+    for sub in (demo, explore, compare, adapt, evaluate, imported):
         for flag in setting_flags or []:
             if flag not in sub._option_string_actions:
                 setting(sub, flag, "VALUE", argparse.SUPPRESS)

@@ -2,35 +2,46 @@
 
 import copy
 import dataclasses
+import hashlib
+import json
+import shutil
+import time
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 import torch
 from torch import Tensor
 
 from tasks.batch import episode_seed
 from tasks.episodes import Episode
+from tasks.errors import UserError
 from tasks.relabel import Labeller, relabel
 from tasks.rewards import Reward
 from worldmodel.experiment import few_shot, forecast
+from worldmodel.experiment.bookmark import Bookmark
 from worldmodel.experiment.experience import Experience, encode
-from worldmodel.experiment.progress import say, track
+from worldmodel.experiment.interruption import deferred_signals
 from worldmodel.experiment.site import Site
 from worldmodel.experiment.task_learner import TaskLearner
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.acceleration import accelerated
+from worldmodel.progress import say, track
 from worldmodel.replay.store import EpisodeStore
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import prefixed, write_tensors
-from worldmodel.runs.config import Config
+from worldmodel.runs.config import DATASET, Config
+from worldmodel.runs.folder import write_rows
 
 _HELD_OUT_EVERY = 10
 _REWARDED_SHARE = 0.3
 """Of the reward head's batches, the share drawn in proportion to reward, so that rare rewards are fitted."""
-_WORTH_WORKERS = 40
-"""Episodes below which starting processes costs more than it saves."""
+_WORTH_WORKERS = 40_000
+"""Steps below which starting processes costs more than it saves."""
 _SEED_STREAM = 3
 
 
@@ -45,9 +56,10 @@ def label_episodes(
     site: Site, store: EpisodeStore, rewards: Sequence[Reward], config: Config, at: int | None = None
 ) -> list[np.ndarray]:
     """Each stored episode's rewards, [T, M]."""
-    processes = config.compute.processes(reserved=0) if len(store) >= _WORTH_WORKERS else 0
-    snapshots = any(reward.reads in ("task", "physics") for reward in rewards)
-    labels = relabel(store.read(at, snapshots), rewards, site.env_name, processes)
+    simulated, reads = site.simulated(list(rewards)), {reward.reads for reward in rewards}
+    slow = site.folder.progress().steps >= _WORTH_WORKERS and reads != {"record"}
+    without = ["snapshots"] * (not simulated) + ["frames"] * ("transition" not in reads)
+    labels = relabel(store.read(at, without), rewards, simulated, config.compute.processes(reserved=0) * slow)
     return list(track(labels, "Relabelling", len(store)))
 
 
@@ -56,26 +68,44 @@ class Adaptation:
 
     def __init__(self, site: Site, rewards: Sequence[Reward], request: Request) -> None:
         self._site, self._rewards, self._request, self._config = site, rewards, request, request.config
-        self._store = site.folder.episodes()
-        self._steps, self._model = site.load_model(request.at)
-        self._labels = label_episodes(site, self._store, rewards, request.config, request.at)
+        self._steps, self._store = site.steps(request.at), site.folder.episodes()
+        self._labels = label_episodes(site, self._store, rewards, request.config, self._steps)
+        self._model = site.load_model(request.at, request.config)[1]
+        self._work = site.folder.adaptations / f"unfinished-{self._digest()}"
 
     def run(self) -> list[AdaptationFolder]:
-        settings = self._config.adapt
-        with accelerated(
-            self._config.compute, self._config.seed, settings.actor.product_size(len(self._rewards))
-        ) as device:
-            model = self._model.to(device)
+        config, settings = self._config, self._config.adapt
+        with ExitStack() as stack:
+            stack.enter_context(_only_writer(self._work))
+            device = stack.enter_context(
+                accelerated(config.compute, config.seed, settings.actor.product_size(len(self._rewards)))
+            )
+            self._interruption = stack.enter_context(deferred_signals())
+            model, bookmark = self._model.to(device), Bookmark(self._work / "shared.safetensors", self._interruption)
             experience = encode(model, self._explored(), self._labels)
-            learner = TaskLearner(model, settings, len(self._rewards))
-            errors = self._fit_rewards(learner, experience)
+            learner = TaskLearner(model, settings, len(self._rewards), bookmark)
+            errors = self._fit_rewards(learner, experience, bookmark)
             learner.fit_policy(experience, experience.weights(settings.rewarded_starts), settings.updates)
-            return [self._finish(member, learner, experience, error) for member, error in enumerate(errors)]
+            if self._request.shots:
+                bookmark.save(learner)
+            finished = [self._finish(member, learner, experience, error) for member, error in enumerate(errors)]
+            published = [folder.publish(self._site.folder) for folder in finished]
+            shutil.rmtree(self._work)
+            return published
+
+    def _digest(self) -> str:
+        """The same for the same request, so that it finds what it left unfinished."""
+        settings = {name: value for name, value in self._config.flat().items() if not name.startswith("compute.")}
+        sources = [(reward.name, reward.source) for reward in self._rewards]
+        digest = hashlib.sha256(json.dumps([settings, sources, self._steps, self._request.shots]).encode())
+        for labels in self._labels:
+            digest.update(labels.tobytes())
+        return digest.hexdigest()[:16]
 
     def _explored(self) -> Iterator[Episode]:
-        return self._store.read(self._request.at, snapshots=False)
+        return self._store.read(self._steps, without=["snapshots"])
 
-    def _fit_rewards(self, learner: TaskLearner, experience: Experience) -> list[float | None]:
+    def _fit_rewards(self, learner: TaskLearner, experience: Experience, bookmark: Bookmark) -> list[float | None]:
         """Fit without every tenth episode, measure the error on those, then finish on all."""
         learner.reward.calibrate(experience.rewards, bool(experience.terminal.any()))
         weights, updates = experience.weights(_REWARDED_SHARE), self._config.adapt.reward_updates
@@ -83,6 +113,7 @@ class Adaptation:
         last = updates // 4
         learner.fit_reward(experience, weights * ~held_out, updates - last)
         errors = learner.reward_error(experience, held_out.nonzero()[:, 0]).tolist() if held_out.any() else None
+        errors = bookmark.notes.setdefault("errors", errors)
         learner.fit_reward(experience, weights, last)
         return errors or [None] * len(self._rewards)
 
@@ -90,24 +121,27 @@ class Adaptation:
         self, member: int, trained: TaskLearner, experience: Experience, error: float | None
     ) -> AdaptationFolder:
         """Take one reward's policy out of the batch, give it its shots if any, forecast it and store it."""
-        site, config, request, reward = self._site, self._config, self._request, self._rewards[member]
+        config, request, reward = self._config, self._request, self._rewards[member]
         model = copy.deepcopy(self._model)
         learner = TaskLearner(model, config.adapt)
         learner.load_state_dict(trained.member_state(member))
         experience = experience._replace(rewards=experience.rewards[member : member + 1])
-        folder = AdaptationFolder.create(site.folder, reward.name)
+        folder = AdaptationFolder(self._work / str(member))
         if request.shots:
             experience = self._take_shots(member, model, learner, folder)
 
-        starts = self._starts(reward, model, experience)
-        outlook = forecast.forecast(model, learner, experience, starts, error, trained=config.adapt.updates > 0)
+        starts, limit = self._starts(reward, model, experience), self._site.folder.manifest["episode_steps"]
+        actions = limit and -(-min(limit, config.collect.episode_limit) // (config.action_repeat or 1))
+        outlook = forecast.forecast(model, learner, experience, starts, actions, error)
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
         record: dict[str, Any] = {
+            "id": uuid.uuid4().hex,
+            "time": time.time(),
             "reward": reward.name,
             "reads": reward.reads,
             "source": reward.source,
-            "label": "supervised" if config.task_weight else "few-shot" if request.shots else "zero-shot",
+            "label": self._label(),
             "steps": self._steps,
             "shots": request.shots,
             "planner": request.planner,
@@ -116,28 +150,25 @@ class Adaptation:
             "evaluations": [],
         }
         write_tensors(folder.weights, prefixed("model", model.state_dict()) | prefixed("task", learner.state_dict()))
-        curves = [
-            {"steps": updates, **{name: values[member].item() for name, values in metrics.items()}}
-            for updates, metrics in trained.curves
-        ]
-        child = site.tracker.log_adaptation(record, curves)
-        folder.write(record | {"mlflow": site.tracker.location() | {"run_id": child}})
+        write_rows(folder.metrics, [{name: values[member] for name, values in row.items()} for row in trained.curves])
+        folder.write(record)
         return folder
+
+    def _label(self) -> str:
+        if self._config.task_weight:
+            return "supervised"
+        # Nothing is known of how a dataset was gathered, so what follows from one is not called zero-shot.
+        return "few-shot" if self._request.shots else "offline" if self._config.explorer == DATASET else "zero-shot"
 
     def _take_shots(self, member: int, model: WorldModel, learner: TaskLearner, folder: AdaptationFolder) -> Experience:
         site, reward = self._site, self._rewards[member]
-        store = EpisodeStore(folder.shots, site.folder.spaces)
-        with closing(Labeller([reward], site.env_name)) as label:
-
-            def keep(episode: Episode) -> np.ndarray:
-                store.append(episode)
-                return label(episode)
-
-            labels = [each[:, member : member + 1] for each in self._labels]
-            environment, shots = site.environment(reward), self._request.shots
-            return few_shot.fine_tune(
-                model, learner, list(self._explored()), labels, environment, self._config, shots, keep
+        labels = [each[:, member : member + 1] for each in self._labels]
+        with closing(Labeller([reward], site.simulated([reward]))) as label:
+            task = few_shot.Task(site.environment(reward), label, self._explored, labels)
+            tuning = few_shot.FewShot(
+                model, learner, task, EpisodeStore(folder.shots, model.spaces), self._config, site.folder
             )
+            return tuning.run(self._request.shots, Bookmark(self._work / f"{member}.safetensors", self._interruption))
 
     def _starts(self, reward: Reward, model: WorldModel, experience: Experience) -> Tensor:
         """The explored episodes' first states, unless the task has its own: then it is reset, and never stepped."""
@@ -147,3 +178,11 @@ class Adaptation:
             seeds = [episode_seed(self._config.seed, _SEED_STREAM, number) for number in range(forecast.ROLLOUTS)]
             observations = np.stack([self._site.folder.spaces.flatten(env.reset(seed=seed)[0]) for seed in seeds])
         return model.start(torch.as_tensor(observations, dtype=torch.float32, device=model.device))
+
+
+def _only_writer(work: Path) -> AbstractContextManager[Any]:
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(work / "writer.lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another process is making this very adaptation, in {work}.") from None

@@ -1,5 +1,6 @@
-"""What happens beside training: checkpoints, curves and the progress bar."""
+"""What happens after each training step: deciding to stop, curves, and checkpoints."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -7,76 +8,116 @@ from typing import Any
 
 import lightning
 
-from worldmodel.experiment.exploration import Exploration
-from worldmodel.experiment.tracking import Tracker
-from worldmodel.runs.checkpoints import training_state, write_tensors
-from worldmodel.runs.folder import Progress, RunFolder
+from tasks.errors import RunError
+from worldmodel.experiment.explorer_module import ExplorerModule
+from worldmodel.experiment.interruption import Interruption
+from worldmodel.experiment.ledger import is_spent
+from worldmodel.runs.checkpoints import prefixed, random_state, training_state, write_tensors
+from worldmodel.runs.folder import write_rows
+
+_MOST_SECONDS_UNSAVED = 120
+_SECONDS_BETWEEN_WRITES = 2
+
+
+class Budget(lightning.Callback):
+    """Ends training when the budget is spent, or when any rank has had a signal."""
+
+    def __init__(self, module: ExplorerModule, interruption: Interruption, report: Callable[[], None]) -> None:
+        self._module, self._interruption, self._report = module, interruption, report
+
+    def on_train_start(self, *_: Any) -> None:
+        self._interruption.listen()  # in place of Lightning's handler, which exits with status 0 and saves nothing
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        module = self._module
+        self._report()
+        if number := max(module.team.gather(self._interruption.number)):
+            self._interruption.number = number
+        trainer.should_stop = bool(number) or is_spent(module.config, module.ledger.progress())
+
+
+class Curves(lightning.Callback):
+    """Metrics against simulator steps, to the run folder, from where they reach MLflow."""
+
+    def __init__(self, module: ExplorerModule, written: Callable[[], None]) -> None:
+        self._module, self._written = module, written
+        self._rows, self._unwritten, self._written_at = module.plan.folder.read_metrics(), False, -math.inf
+        self._last = time.perf_counter(), module.ledger.steps, module.updates
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        every = self._module.config.save.log_every
+        if self._module.ledger.steps // every > self._last[1] // every or trainer.should_stop:
+            self._log()
+            if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+                self.write()
+
+    def write(self) -> None:
+        if self._unwritten and self._module.team.leads:
+            write_rows(self._module.plan.folder.metrics, self._rows)
+            self._unwritten, self._written_at = False, time.monotonic()
+            self._written()
+
+    def _log(self) -> None:
+        module, ledger = self._module, self._module.ledger
+        now = time.perf_counter(), ledger.steps, module.updates
+        seconds, steps, updates = (after - before for after, before in zip(now, self._last, strict=True))
+        metrics = module.take_metrics()
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"Training diverged: {broken[0]} was not finite by step {ledger.steps:,}.")
+        row = {"steps": ledger.steps, "time": time.time(), "updates": module.updates, "episodes": ledger.episodes}
+        row |= {"speed/steps_per_second": steps / seconds, "speed/updates_per_second": updates / seconds}
+        row |= metrics | {f"time/{name}": spent / seconds for name, spent in module.take_seconds().items()}
+        if ledger.returns and math.isfinite(mean := statistics.fmean(ledger.returns)):
+            row["recorded_return"] = mean
+        ledger.returns.clear()
+        self._last = now
+        # Steps that are taken again after a crash keep their first figures.
+        if not self._rows or row["steps"] > self._rows[-1]["steps"]:
+            self._rows.append(row)
+            self._unwritten = True
 
 
 class Checkpoints(lightning.Callback):
     """Counted in simulator steps and written atomically, neither of which Lightning's own are."""
 
-    def __init__(self, folder: RunFolder, module: Exploration) -> None:
-        self._folder, self._module = folder, module
-        self._saved_at, self._next_kept = module.collector.steps, module.config.save.keep_from
-        while self._next_kept <= module.collector.steps:
+    def __init__(self, module: ExplorerModule, curves: Curves) -> None:
+        self._module, self._curves = module, curves
+        self._saved = time.monotonic(), module.ledger.steps
+        self._next_kept = module.config.save.keep_from
+        while self._next_kept <= module.ledger.steps:
             self._next_kept *= 2
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        steps = self._module.collector.steps
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        module, (saved_at, saved_steps) = self._module, self._saved
+        steps, every = module.ledger.steps, module.config.save.every
         while steps >= self._next_kept:
             self._keep_model(self._next_kept)
             self._next_kept *= 2
-        if steps - self._saved_at >= self._module.config.save.every:
-            self._save()
+        late = any(module.team.gather(time.monotonic() - saved_at > _MOST_SECONDS_UNSAVED))
+        if (late or steps // every > saved_steps // every) and not trainer.should_stop:
+            self._save(under_way=True)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._module.collector.cut()
-        self._keep_model(self._module.collector.steps)
-        self._save()
+        module = self._module
+        goes_on = module.plan.exact and not is_spent(module.config, module.ledger.progress())
+        if not goes_on:
+            module.cut()
+            self._keep_model(module.ledger.steps)
+        self._save(goes_on)
 
     def _keep_model(self, steps: int) -> None:
-        write_tensors(self._folder.kept_model(steps), self._module.learner.average.state_dict())
+        if self._module.team.leads and (model := self._module.kept_model()):
+            write_tensors(self._module.plan.folder.kept_model(steps), model.state_dict())
 
-    def _save(self) -> None:
-        collector = self._module.collector
-        progress = Progress(collector.steps, len(collector.store), self._module.updates)
-        write_tensors(self._folder.checkpoint, training_state(self._module), progress)
-        self._saved_at = collector.steps
-
-
-class Curves(lightning.Callback):
-    """Metrics against simulator steps, to the run folder and to MLflow."""
-
-    def __init__(self, folder: RunFolder, module: Exploration, tracker: Tracker, report: Callable[[int], None]) -> None:
-        self._folder, self._module, self._tracker, self._report = folder, module, tracker, report
-        self._rows = folder.read_metrics()
-        self._last = time.perf_counter(), module.collector.steps, module.updates
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
-        steps = self._module.collector.steps
-        self._report(steps)
-        if steps - self._last[1] >= self._module.config.save.log_every or trainer.should_stop:
-            self._log()
-
-    def _log(self) -> None:
-        module, collector = self._module, self._module.collector
-        now = time.perf_counter(), collector.steps, module.updates
-        seconds, steps, updates = (after - before for after, before in zip(now, self._last, strict=True))
-        row = {
-            "steps": collector.steps,
-            "updates": module.updates,
-            "episodes": len(collector.store),
-            "speed/steps_per_second": steps / seconds,
-            "speed/updates_per_second": updates / seconds,
-            **module.take_metrics(),
-        }
-        if collector.returns:
-            row["recorded_return"] = statistics.mean(collector.returns)
-            collector.returns.clear()
-        self._last = now
-        # Steps that are taken again after a crash keep their first figures.
-        if not self._rows or row["steps"] > self._rows[-1]["steps"]:
-            self._rows.append(row)
-            self._folder.write_metrics(self._rows)
-            self._tracker.log_curves([row])
+    def _save(self, under_way: bool) -> None:
+        module = self._module
+        episodes = module.under_way() if under_way else {}
+        ranks = module.team.gather(prefixed("collector", episodes) | prefixed("random", random_state(module.place)))
+        if module.team.leads:
+            module.ledger.store.flush()
+            self._curves.write()
+            state = training_state(module)
+            for rank, own in enumerate(ranks):
+                state |= prefixed(f"rank{rank}", own)
+            write_tensors(module.plan.folder.checkpoint, state, module.ledger.progress(module.updates, bool(episodes)))
+        self._saved = time.monotonic(), module.ledger.steps

@@ -28,4 +28,4 @@ def run_demo(
         | {"random": dataclasses.asdict(policy.random_baseline(episodes))}
         for name, policy in run.adapt(["swingup", "swingup_sparse", park], **compute).items()
     }
-    return {"path": str(run.path), "mlflow": run.info()["mlflow"], "rewards": rewards}
+    return {"path": str(run.path), "report": str(run.report()), "mlflow": run.info()["mlflow"], "rewards": rewards}

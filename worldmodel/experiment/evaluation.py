@@ -1,9 +1,12 @@
 """The returns of some episodes, with their uncertainty."""
 
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from worldmodel.report.notebook import facts_table
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Evaluation:
             reward, label, planner, statistics.mean(returns), bootstrap_interval(returns), returns, seconds * 1e3
         )
 
+    def _repr_html_(self) -> str:
+        facts = {"reward": self.reward, "result": self.label, "planner": self.planner, "episodes": len(self.returns)}
+        return facts_table(facts | {"mean return": self.mean, "95% interval": "{:.4g} to {:.4g}".format(*self.ci95)})
+
     def __str__(self) -> str:
         low, high = self.ci95
         return (
@@ -32,10 +39,10 @@ class Evaluation:
         )
 
 
-def bootstrap_interval(values: list[float]) -> tuple[float, float]:
+def bootstrap_interval(values: Sequence[float], statistic: Callable[..., object] = np.mean) -> tuple[float, float]:
     from scipy import stats  # slow to import
 
     if min(values) == max(values):
         return values[0], values[0]
-    result = stats.bootstrap((values,), np.mean, method="percentile", batch=500, rng=np.random.default_rng(0))
+    result = stats.bootstrap((values,), statistic, method="percentile", batch=500, rng=np.random.default_rng(0))
     return float(result.confidence_interval.low), float(result.confidence_interval.high)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tasks.episodes import Episode
 from worldmodel.model.world import WorldModel
 
-_ROWS_AT_ONCE = 50_000
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 50_000, 200_000_000
 _SPREAD_EVERY = 10
 
 
@@ -25,7 +25,7 @@ class Experience(NamedTuple):
     episode: Tensor
     """[N], the row's episode's number."""
     starts: Tensor
-    """[episodes, F], the episodes' first states."""
+    """The first states of the episodes that began at one of the task's own."""
     spread: float
     """The ensemble's mean disagreement on these transitions."""
 
@@ -46,7 +46,8 @@ def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarr
             latent[end : end + len(episode)] = states[1:]
             end += len(episode)
             terminal[end - 1] = episode.terminated
-            starts.append(states[0].clone())
+            if not episode.restored:
+                starts.append(states[0].clone())
             spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
     rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
     numbers = torch.repeat_interleave(lengths).to(device)
@@ -64,7 +65,8 @@ def _groups(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     group: list[Episode] = []
     longest = 0
     for episode in episodes:
-        if group and (len(group) + 1) * max(longest, len(episode)) > _ROWS_AT_ONCE:
+        most = min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // episode.spaces.observation_size)
+        if group and (len(group) + 1) * max(longest, len(episode)) > most:
             yield group
             group, longest = [], 0
         group.append(episode)

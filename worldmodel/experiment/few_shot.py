@@ -2,23 +2,30 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from planners.agent import Agent
 from tasks.batch import episode_seed
 from tasks.environments import Environment
 from tasks.episodes import Episode
+from worldmodel.experiment.bookmark import Bookmark
 from worldmodel.experiment.experience import Experience, encode
-from worldmodel.experiment.progress import track
+from worldmodel.experiment.fitting import filled_replay
 from worldmodel.experiment.rollouts import roll_out
 from worldmodel.experiment.task_learner import TaskLearner
 from worldmodel.model.learner import ModelLearner
 from worldmodel.model.world import WorldModel
+from worldmodel.progress import track
 from worldmodel.replay.buffer import Batch, Replay
+from worldmodel.replay.store import EpisodeStore
 from worldmodel.runs.config import Config
+from worldmodel.runs.folder import RunFolder
 
 _ROUNDS = 4
 _NEW_SHARE = 0.5
@@ -26,50 +33,62 @@ _NEW_SHARE = 0.5
 _SEED_STREAM = 2
 
 
-def fine_tune(
-    model: WorldModel,
-    learner: TaskLearner,
-    explored: list[Episode],
-    labels: list[np.ndarray],
-    environment: Environment,
-    config: Config,
-    shots: int,
-    keep: Callable[[Episode], np.ndarray],
-) -> Experience:
-    """Change `model` and `learner` in place. `keep` stores a new episode and returns its rewards [T, 1]."""
-    slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
-    trainer = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
-    old, new = (
-        Replay(config.collect.capacity, explored[0].spaces.observation_size, model.action_size, model.device)
-        for _ in range(2)
-    )
-    for episode in explored:
-        old.add_episode(episode)
-    episodes, labels, done = list(explored), list(labels), 0
+class Task(NamedTuple):
+    environment: Environment
+    label: Callable[[Episode], np.ndarray]
+    """An episode's rewards, [T, 1]."""
+    explored: Callable[[], Iterable[Episode]]
+    labels: list[np.ndarray]
+    """Those of the explored episodes."""
 
-    for numbers in np.array_split(np.arange(shots), min(shots, _ROUNDS)):
-        seeds = [episode_seed(config.seed, _SEED_STREAM, number) for number in numbers]
-        agent = Agent(model, learner.policy)
-        for episode in roll_out(agent, environment, config, seeds, "Collecting", explore=True).episodes:
-            labels.append(keep(episode))
-            episodes.append(episode)
-            new.add_episode(episode)
 
-        updates = config.adapt.shot_updates * len(numbers)
-        for _ in track(range(updates), "Fine-tuning the model", updates):
-            done += 1
-            _learn(trainer, _mixed_batch(old, new, config), done)
-        model.load_state_dict(trainer.average.state_dict())
+class FewShot:
+    """Changes `model` and `learner` in place. Episodes go to `store`, and those there are not taken again."""
 
-        experience = encode(model, episodes, labels)
-        is_new = experience.episode >= len(explored)
+    def __init__(
+        self, model: WorldModel, learner: TaskLearner, task: Task, store: EpisodeStore, config: Config, run: RunFolder
+    ) -> None:
+        self._model, self._learner, self._task, self._store = model, learner, task, store
+        self._config, self._run = config, run
+        slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
+        self._trainer = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
+        self._old = filled_replay(task.explored(), model, config, run)[0]
+
+    def run(self, shots: int, bookmark: Bookmark) -> Experience:
+        rounds = np.array_split(np.arange(shots), min(shots, _ROUNDS))
+        for turn in bookmark.count(len(rounds), nn.ModuleList([self._model, self._learner, self._trainer]), seconds=0):
+            first, end = int(rounds[turn][0]), int(rounds[turn][-1]) + 1
+            seeds = [episode_seed(self._config.seed, _SEED_STREAM, number) for number in range(len(self._store), end)]
+            with torch.random.fork_rng():
+                agent = Agent(self._model, self._learner.policy)
+                for episode in roll_out(
+                    agent, self._task.environment, self._config, seeds, "Collecting", True
+                ).episodes:
+                    self._store.append(episode)
+            self._learn(first * self._config.adapt.shot_updates, (end - first) * self._config.adapt.shot_updates)
+        return self._experience()
+
+    def _learn(self, before: int, updates: int) -> None:
+        config, learner = self._config, self._learner
+        roomy = config.override({"steps": sum(episode.steps for episode in self._store.read())})
+        new = filled_replay(self._store.read(), self._model, roomy, self._run)[0]
+        for done in track(range(updates), "Fine-tuning the model", updates):
+            self._trainer.learn_offline(_mixed_batch(self._old, new, config), before + done + 1)
+        self._model.load_state_dict(self._trainer.average.state_dict())
+
+        experience = self._experience()
+        is_new = experience.episode >= len(self._task.labels)
         weights = (
             experience.weights(config.adapt.rewarded_starts) * (1 - _NEW_SHARE) + is_new / is_new.sum() * _NEW_SHARE
         )
         learner.reward.calibrate(experience.rewards, bool(experience.terminal.any()))
         learner.fit_reward(experience, weights, updates)
         learner.fit_policy(experience, weights, updates)
-    return experience
+
+    def _experience(self) -> Experience:
+        task = self._task
+        labels = [*task.labels, *map(task.label, self._store.read())]
+        return encode(self._model, chain(task.explored(), self._store.read()), labels)
 
 
 def _mixed_batch(old: Replay, new: Replay, config: Config) -> Batch:
@@ -77,10 +96,3 @@ def _mixed_batch(old: Replay, new: Replay, config: Config) -> Batch:
     fresh = round(size * _NEW_SHARE)
     pairs = zip(old.sample(size - fresh, length), new.sample(fresh, length), strict=True)
     return Batch(*(torch.cat(pair, 1) for pair in pairs))
-
-
-def _learn(trainer: ModelLearner, batch: Batch, updates: int) -> None:
-    trainer.learn_ensemble(trainer.learn_model(batch)[0])
-    trainer.update_average()
-    trainer.optimiser.refresh(updates)
-    trainer.ensemble_optimiser.refresh(updates)

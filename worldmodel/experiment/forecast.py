@@ -36,17 +36,20 @@ def forecast(
     learner: TaskLearner,
     experience: Experience,
     starts: Tensor,
+    actions: int | None,
     reward_error: float | None,
-    trained: bool,
 ) -> Forecast:
-    """For one reward: `learner` and `experience` have one member. `starts` [N, F] are the task's own."""
+    """For one reward: `learner` and `experience` have one member. `starts` [N, F] are the task's own.
+
+    Episodes last for `actions`, or else as long as the longest that was explored.
+    """
     rewards = experience.rewards[0]
     low, high, deviation = rewards.min().item(), rewards.max().item(), rewards.std(correction=0).item()
     rewarded = int((rewards > (low + high) / 2).sum())
-    returns = rewards.new_zeros(len(experience.starts)).index_add_(0, experience.episode, rewards)
+    returns = experience.episode.bincount(rewards)
     expected = spread = None
-    if trained:
-        length = int(experience.episode.bincount().max())
+    if learner.settings.updates:
+        length = actions or int(experience.episode.bincount().max())
         expected, spread = _imagine_episodes(model, learner, starts, length, (low, high))
     return Forecast(
         expected_return=expected,

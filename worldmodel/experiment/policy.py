@@ -1,9 +1,10 @@
 """An adapted policy, as users hold it."""
 
 import dataclasses
+import time
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from planners.agent import Agent, AgentState
@@ -13,16 +14,25 @@ from tasks.batch import episode_seed
 from tasks.errors import UserError, unknown_name
 from tasks.relabel import relabel
 from tasks.rewards import Reward
+from worldmodel.exchange.mlflow_model import save_model
+from worldmodel.exchange.program import save_program
 from worldmodel.experiment.evaluation import Evaluation
+from worldmodel.experiment.filming import film
 from worldmodel.experiment.forecast import Forecast
 from worldmodel.experiment.rollouts import roll_out
 from worldmodel.experiment.site import Site
 from worldmodel.experiment.task_learner import TaskLearner
+from worldmodel.model.world import WorldModel
 from worldmodel.nn.acceleration import accelerated
 from worldmodel.quantities import checked_count
+from worldmodel.report.notebook import facts_table
+from worldmodel.report.video import Video
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
-from worldmodel.runs.config import Config
+from worldmodel.runs.config import ACTING_SECTIONS, Config
+from worldmodel.runs.folder import mlflow_location
+from worldmodel.tracking.mirror import Mirror
+from worldmodel.tracking.tracker import Courier, mirror_now
 
 PLANNERS = ("actor", "mpc")
 _SEED_STREAM = 1
@@ -50,39 +60,85 @@ class Policy:
         self.action_repeat = config.action_repeat or 1
         """Hold each action for this many steps of the environment."""
         self._weights = read_tensors(folder.weights)
-        self._agent = self._build(torch.device("cpu"))
+        self.agent = self._build(torch.device("cpu"))
+
+    @classmethod
+    def stored(
+        cls, site: Site, folder: AdaptationFolder, reward: Reward | None, planner: str | None, settings: dict[str, Any]
+    ) -> "Policy":
+        """With the settings that it was trained with, and `settings` for acting."""
+        trained = {key: value for key, value in folder.record["settings"].items() if not key.startswith("compute.")}
+        config = site.config.override(trained).override(settings, only=ACTING_SECTIONS)
+        return cls(site, folder, config, planner or folder.record["planner"], reward)
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r}, {self.label}, planner={self.planner!r})"
 
-    def act(self, observation: Any, state: AgentState | None = None) -> tuple[np.ndarray, AgentState]:
+    def _repr_html_(self) -> str:
+        facts = {"reward": self.name, "result": self.label, "planner": self.planner}
+        return facts_table(facts | dataclasses.asdict(self.forecast))
+
+    def act(self, observation: Any, state: AgentState | None = None) -> tuple[Any, AgentState]:
         """The environment's own action for its own observation. Pass `state` back in; None starts an episode."""
         spaces = self._site.folder.spaces
-        seen = torch.as_tensor(spaces.checked(observation), dtype=torch.float32).unsqueeze(0)
+        if problem := spaces.not_finite(flat := spaces.flatten(observation)):
+            raise UserError(f"Cannot act on {problem}.")
+        seen = torch.as_tensor(flat, dtype=torch.float32).unsqueeze(0)
         first = torch.full((1,), float(state is None))
-        state = self._agent.step(state or self._agent.initial(1), seen, first, explore=False)
-        return spaces.scale_action(state.action[0].numpy()), state
+        state = self.agent.step(state or self.agent.initial(1), seen, first, explore=False)
+        return spaces.actions.to_environment(state.action[0].numpy()), state
 
     def evaluate(self, episodes: int = 10, seed: int = 0) -> Evaluation:
         """Run whole episodes from the task's own start states, and record the result with the adaptation."""
         evaluation = self._evaluate(episodes, seed, at_random=False)
-        entry = dataclasses.asdict(evaluation) | {"seed": seed}
+        entry = dataclasses.asdict(evaluation) | {"seed": seed, "time": time.time()}
         self._folder.add_evaluation(entry)
-        self._site.tracker.log_evaluation(self._folder.record, entry)
+        mirror_now(self._site.folder)
         return evaluation
 
     def random_baseline(self, episodes: int = 10, seed: int = 0) -> Evaluation:
         """What uniformly random actions earn from the same start states."""
         return self._evaluate(episodes, seed, at_random=True)
 
+    def video(self, seed: int = 0) -> Video:
+        """One episode, also saved as a GIF in the adaptation's folder. It needs a renderer, and no reward."""
+        with accelerated(dataclasses.replace(self._config.compute, precision="float32", compile=False), seed):
+            video = film(
+                self._site.environment(self._reward), self.act, self._config, episode_seed(self._config.seed, seed)
+            )
+        return video.save(self.path / f"video-{self.planner}.gif")
+
+    def export(self, path: str | Path | None = None) -> Path:
+        """Write the actor as a `torch.export` program, which runs with torch alone."""
+        check_planner("actor", self._config)
+        learner = self._learner(self.agent.model)
+        return save_program(
+            self.agent.model, learner.policy.actor, self.action_repeat, Path(path or self.path / "policy.pt2")
+        )
+
+    def export_mlflow(self, path: str | Path | None = None) -> tuple[Path, str]:
+        """Write that program as an MLflow model, and log it. Returns its folder, and the URI that loads it."""
+        folder, logged = save_model(self.export(), Path(path or self.path / "mlflow-model")), []
+        run = self._site.folder
+
+        def log(mirror: Mirror) -> None:
+            mirror.send(run)
+            run_id = mlflow_location(self.path)["run_id"]
+            mirror.client.log_artifacts(run_id, str(folder), "model")
+            logged.append(f"runs:/{run_id}/model")
+
+        with Courier(run.path.parent, lambda: run.manifest["env"], log):
+            pass
+        return folder, logged[0] if logged else str(folder)
+
     def summary(self, evaluation: Evaluation | None) -> dict[str, Any]:
         """This policy's entry in `--json` output."""
-        record = self._folder.record
+        stored = self._folder.record
         return (
             {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
-            | {name: record[name] for name in ("label", "steps", "shots", "forecast", "mlflow")}
+            | {name: stored[name] for name in ("label", "steps", "shots", "forecast")}
             | (dataclasses.asdict(evaluation) if evaluation else {})
-            | {"path": str(self.path)}
+            | {"path": str(self.path), "mlflow": mlflow_location(self.path)}
         )
 
     def _evaluate(self, episodes: int, seed: int, at_random: bool) -> Evaluation:
@@ -99,18 +155,22 @@ class Policy:
         with accelerated(exact, seeds[0]) as device:
             agent = self._build(device)
             if at_random:
-                agent = Agent(agent.model, Uniform(agent.model.action_size))
+                agent = Agent(agent.model, Uniform(agent.model))
             rollouts = roll_out(agent, environment, config, seeds, f"Evaluating {self.name}")
-        returns = [float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], site.env_name)]
+        returns = [float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], site.simulated([reward]))]
         label, planner = ("random", "random") if at_random else (self.label, self.planner)
         return Evaluation.of(self.name, label, planner, returns, rollouts.seconds_per_action)
 
     def _build(self, device: torch.device) -> Agent:
         model = frozen_model(self._site.folder, self._config, section("model", self._weights)).to(device)
-        with torch.random.fork_rng(devices=[]):
-            learner = TaskLearner(model, self._config.adapt)
-        learner.load_state_dict(section("task", self._weights))
+        learner = self._learner(model)
         if self.planner == "mpc":
             settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
             return Agent(model, Mpc(model, learner.reward, learner.policy, settings))
         return Agent(model, learner.policy)
+
+    def _learner(self, model: WorldModel) -> TaskLearner:
+        with torch.random.fork_rng(devices=[]):
+            learner = TaskLearner(model, self._config.adapt)
+        learner.load_state_dict(section("task", self._weights))
+        return learner

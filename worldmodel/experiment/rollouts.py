@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from planners.agent import Agent, AgentState
 from tasks.batch import EnvironmentBatch
 from tasks.environments import Environment
 from tasks.episodes import Episode
-from worldmodel.experiment.progress import progress
+from tasks.recorder import Recorder
+from worldmodel.progress import progress
 from worldmodel.runs.config import Config
 
 _AT_ONCE = 32
@@ -27,12 +29,16 @@ def roll_out(
     agent: Agent, environment: Environment, config: Config, seeds: list[int], label: str, explore: bool = False
 ) -> Rollouts:
     """One episode for each seed."""
+    if not seeds:
+        return Rollouts([], 0)
     episodes: dict[int, Episode] = {}
     size, seconds = min(len(seeds), _AT_ONCE), 0.0
-    batch = EnvironmentBatch(environment, size, config.action_repeat or 1, config.collect.episode_limit)
+    batch = EnvironmentBatch(
+        partial(Recorder, environment, config.action_repeat or 1, config.collect.episode_limit), size
+    )
     with closing(batch), progress(label, len(seeds)) as report:
         for offset in range(0, len(seeds), size):
-            observations = batch.reset(dict(enumerate(seeds[offset : offset + size])))
+            observations = batch.call("reset", dict(enumerate((seed,) for seed in seeds[offset : offset + size])))
             state, first = agent.initial(len(observations)), True
             while observations:
                 began = time.perf_counter()

@@ -1,6 +1,7 @@
 """An explored run, as users hold it."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -9,18 +10,24 @@ from typing import Any, overload
 
 import numpy as np
 
+from tasks.coverage import CellOf
 from tasks.environments import Factory
 from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.rewards import Reward, RewardLike
+from worldmodel.exchange import minari_data
 from worldmodel.experiment.adaptation import Adaptation, Request, label_episodes
 from worldmodel.experiment.policy import Policy, check_planner
+from worldmodel.experiment.reporting import write_report
 from worldmodel.experiment.site import Site
+from worldmodel.experiment.survey import survey_run
 from worldmodel.model.world import WorldModel
 from worldmodel.quantities import checked_count
+from worldmodel.report.notebook import facts_table
 from worldmodel.runs.adaptations import AdaptationFolder, choose
-from worldmodel.runs.config import ACTING_SECTIONS, ADAPTATION_SECTIONS, flatten, from_preset, read_settings
+from worldmodel.runs.config import ADAPTATION_SECTIONS, flatten, from_preset, read_settings
 from worldmodel.runs.summary import summarise
+from worldmodel.tracking.tracker import mirror_now
 
 
 def load(path: str | Path, env: str | Factory | None = None) -> "Run":
@@ -30,31 +37,38 @@ def load(path: str | Path, env: str | Factory | None = None) -> "Run":
 
 class Run:
     def __init__(self, path: str | Path, env: str | Factory | None = None) -> None:
-        self._site = Site(path, env)
-        self.path, self.config = self._site.folder.path, self._site.config
+        self.site = Site(path, env)
+        self.path, self.config = self.site.folder.path, self.site.config
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, env={self._site.env_name!r}, steps={self._site.folder.progress().steps})"
+        return f"Run({str(self.path)!r}, env={self.site.env_name!r}, steps={self.site.folder.progress().steps})"
+
+    def _repr_html_(self) -> str:
+        return facts_table({name: value for name, value in self.info().items() if not isinstance(value, list | dict)})
 
     @cached_property
     def model(self) -> WorldModel:
         """The frozen world model, with `encode`, `imagine`, `decode` and `disagreement`."""
-        return self._site.load_model()[1]
+        return self.site.load_model()[1]
 
     def info(self) -> dict[str, Any]:
-        return summarise(self._site.folder)
+        return summarise(self.site.folder)
 
     def metrics(self) -> list[dict[str, float]]:
         """Exploration's curves: one row for each logged step count."""
-        return self._site.folder.read_metrics()
+        return self.site.folder.read_metrics()
+
+    def coverage(self, cell: CellOf | None = None) -> int:
+        """How many cells of the grid were reached. `cell` replaces the grid: it maps an observation to its cell."""
+        return len(survey_run(self.site, cell).visits)
 
     def episodes(self) -> Iterator[Episode]:
         """The explored episodes, read one at a time."""
-        return self._site.folder.episodes().read()
+        return self.site.folder.episodes().read()
 
     def relabel(self, reward: RewardLike) -> list[np.ndarray]:
         """For each episode, `reward` for each of its actions, summed over the steps that the action was held."""
-        labels = label_episodes(self._site, self._site.folder.episodes(), [self._site.reward(reward)], self.config)
+        labels = label_episodes(self.site, self.site.folder.episodes(), [self.site.reward(reward)], self.config)
         return [label[:, 0] for label in labels]
 
     @overload
@@ -82,7 +96,7 @@ class Run:
         """
         several = isinstance(reward, list | tuple)
         given: Any = reward if several else [reward]
-        rewards = _named_apart([self._site.reward(each) for each in given])
+        rewards = _named_apart([self.site.reward(each) for each in given])
         base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
         chosen = base.override(read_settings(config) | dict(flatten(settings)), only=("seed", *ADAPTATION_SECTIONS))
         check_planner(planner, chosen)
@@ -91,17 +105,18 @@ class Run:
             raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
         if request.shots or evaluable:
             for each in rewards:
-                self._site.environment(each)
-        folders = Adaptation(self._site, rewards, request).run()
+                self.site.environment(each)
+        folders = Adaptation(self.site, rewards, request).run()
+        mirror_now(self.site.folder)
         policies = {
-            each.name: Policy(self._site, folder, chosen, planner, each)
+            each.name: Policy(self.site, folder, chosen, planner, each)
             for each, folder in zip(rewards, folders, strict=True)
         }
         return policies if several else policies[rewards[0].name]
 
     def policy(
         self,
-        reward: RewardLike,
+        reward: RewardLike | None = None,
         *,
         planner: str | None = None,
         shots: int = 0,
@@ -110,19 +125,33 @@ class Run:
     ) -> Policy:
         """The stored policy for `reward`: the newest of those with `shots` episodes and the most exploration.
 
-        Your own reward's bare name is enough to act. To evaluate, give the reward itself.
+        With no reward it is the newest. Your own reward's bare name is enough to act; to evaluate, give the reward.
         """
-        stored = AdaptationFolder.all_in(self._site.folder)
+        stored = AdaptationFolder.all_in(self.site.folder)
+        if reward is None and not stored:
+            raise UserError(f"{self.path} has no policy yet. Adapt to a reward first.")
+        resolved = None
         try:
-            resolved = self._site.reward(reward)
+            resolved = None if reward is None else self.site.reward(reward)
         except UserError:
             if not any(each.record["reward"] == reward for each in stored):
                 raise
-            resolved = None
+        reward = stored[-1].record["reward"] if reward is None else reward
         folder = choose(stored, resolved or str(reward), checked_count("shots", shots), _steps(at))
-        trained = {key: value for key, value in folder.record["settings"].items() if not key.startswith("compute.")}
-        chosen = self.config.override(trained).override(settings, only=ACTING_SECTIONS)
-        return Policy(self._site, folder, chosen, planner or folder.record["planner"], resolved)
+        return Policy.stored(self.site, folder, resolved, planner, settings)
+
+    def report(self, coverage: CellOf | None = None) -> Path:
+        """Write the run's HTML page, and log it to MLflow. Its videos and its random baseline step the environment."""
+        return write_report(self.site, coverage)
+
+    def export_minari(self, path: str | Path | None = None, reward: RewardLike = "env") -> Path:
+        """The explored episodes as a Minari dataset with these rewards. The folder's name is its id, as `walk-v0`."""
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{self.path.name}-{self.site.reward(reward).name}")
+        folder = Path(path) if path else self.path / "exports" / f"{name}-v0"
+        minari_data.check_target(folder)
+        episodes = self.site.folder.episodes().read(without=["snapshots"])
+        labelled = zip(episodes, self.relabel(reward), strict=False)
+        return minari_data.write(folder, labelled, self.site.folder.spaces, self.config.action_repeat or 1)
 
 
 def _steps(at: int | str | None) -> int | None:

@@ -1,4 +1,4 @@
-"""A run folder opened for use, with the environment, rewards and tracker that go with it."""
+"""A run folder opened for use, with the environment and rewards that go with it."""
 
 from contextlib import closing
 from functools import cached_property
@@ -8,11 +8,14 @@ from tasks import dmc, environments, rewards
 from tasks.environments import Environment, Factory
 from tasks.errors import UserError
 from tasks.rewards import Reward, RewardLike
-from worldmodel.experiment.tracking import Tracker
+from worldmodel.experiment.fitting import fitted_weights
 from worldmodel.model.world import WorldModel
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
-from worldmodel.runs.config import stored_config
+from worldmodel.runs.config import Config, stored_config
 from worldmodel.runs.folder import RunFolder
+
+_NAMED_AGAIN = (":", ".xml")
+"""What marks a name that would import a module or read a file. The folder's word alone is never enough for that."""
 
 
 class Site:
@@ -21,41 +24,56 @@ class Site:
         self.config = stored_config(self.folder.manifest)
         self.env_name: str = self.folder.manifest["env"]
 
-    @cached_property
-    def tracker(self) -> Tracker:
-        return Tracker(self.folder)
-
     def reward(self, reward: RewardLike) -> Reward:
-        return rewards.resolve(reward, self.env_name, self.folder.spaces)
+        return rewards.resolve(reward, self.env_name)
 
-    def environment(self, reward: Reward) -> Environment:
+    def environment(self, reward: Reward | None = None) -> Environment:
         """Where `reward` is evaluated: its own task, or else the explored environment."""
-        if reward.task:
-            return environments.resolve(f"{dmc.PREFIX}{dmc.parse(self.env_name)[0]}-{reward.task}")
+        if reward and reward.task:
+            return self._resolve(f"{dmc.PREFIX}{dmc.parse(self.env_name)[0]}-{reward.task}")
         return self._explored_environment
 
-    def load_model(self, at: int | None = None) -> tuple[int, WorldModel]:
+    def simulated(self, rewards: list[Reward]) -> Environment | None:
+        """The explored environment, if any of these rewards needs its simulator."""
+        return self._explored_environment if any(reward.reads_simulator for reward in rewards) else None
+
+    def load_model(self, at: int | None = None, config: Config | None = None) -> tuple[int, WorldModel]:
         """The averaged model, on the CPU, with the steps that it had seen: the newest, or one that was kept."""
-        folder = self.folder
-        if at is not None:
-            if at not in (kept := folder.kept_steps()):
-                raise UserError(f"No model was kept at {at:,} steps. Kept: {', '.join(map(str, kept)) or 'none'}.")
-            return at, frozen_model(folder, self.config, read_tensors(folder.kept_model(at)))
-        if not (folder.checkpoint.exists() and len(folder.episodes())):
+        folder, steps = self.folder, self.steps(at)
+        if self.config.learner != "imagination":
+            compute = {
+                name: value for name, value in (config or self.config).flat().items() if name.startswith("compute.")
+            }
+            weights = fitted_weights(folder, self.config.override(compute), steps)
+        elif at is not None:
+            weights = read_tensors(folder.kept_model(at))
+        else:
+            saved, prefix = section("weights", read_tensors(folder.checkpoint)), "learner.average."
+            weights = {name.removeprefix(prefix): each for name, each in saved.items() if name.startswith(prefix)}
+        return steps, frozen_model(folder, self.config, weights)
+
+    def steps(self, at: int | None) -> int:
+        """`at`, once checked, or else all that were saved."""
+        folder, saved = self.folder, self.folder.progress()
+        if not (saved.steps and len(folder.episodes())):
             raise UserError(f"{folder.path} has saved no model and episodes yet. Its explore command resumes it.")
-        weights, prefix = section("weights", read_tensors(folder.checkpoint)), "learner.average."
-        average = {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-        return folder.progress().steps, frozen_model(folder, self.config, average)
+        if at is not None and self.config.learner == "imagination" and at not in (kept := folder.kept_steps()):
+            raise UserError(f"No model was kept at {at:,} steps. Kept: {', '.join(map(str, kept)) or 'none'}.")
+        if at is not None and at > saved.steps:
+            raise UserError(f"{folder.path} has only {saved.steps:,} steps, not {at:,}.")
+        return at or saved.steps
+
+    def _resolve(self, env: str | Factory) -> Environment:
+        return environments.resolve(env, self.folder.manifest["env_kwargs"], self.config.view())
 
     @cached_property
     def _explored_environment(self) -> Environment:
-        # A name with a colon imports a module. The folder's word alone is never enough for that.
-        if self._env is None and ":" in self.env_name:
+        if self._env is None and any(mark in self.env_name for mark in _NAMED_AGAIN):
             raise UserError(
                 f"{self.folder.path} explored your own environment, {self.env_name}, and a run folder never "
                 "imports code. Name it again with --env, or env= in Python."
             )
-        environment = environments.resolve(self._env or self.env_name)
+        environment = self._resolve(self._env or self.env_name)
         if environment.name != self.env_name and ":" not in self.env_name + environment.name:
             raise UserError(f"{self.folder.path} explored {self.env_name}, not {environment.name}.")
         with closing(environment.make()) as env:

@@ -1,19 +1,21 @@
 """Reward heads and task policies for M rewards, trained as one batch on a frozen world model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from planners.actor_critic import ActorCritic, Stream
-from planners.objectives import task_reward
-from planners.objectives.task_reward import TaskReward
+from planners.actor_critic import ActorCritic
+from planners.reward_head import LEARNING_RATE, RewardHead
+from planners.streams import TaskReward
+from worldmodel.experiment.bookmark import Bookmark
 from worldmodel.experiment.experience import Experience, draw
-from worldmodel.experiment.progress import track
 from worldmodel.model.learner import Metrics
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.capture import Captured
 from worldmodel.nn.optimiser import Soap
+from worldmodel.progress import progress
 from worldmodel.runs.config import AdaptSettings
 
 _LOG_EVERY = 50
@@ -22,18 +24,19 @@ _LOG_EVERY = 50
 class TaskLearner(nn.Module):
     """Every tensor in its state has the member as its first axis, so one reward's policy is a slice."""
 
-    def __init__(self, model: WorldModel, settings: AdaptSettings, members: int = 1) -> None:
+    def __init__(
+        self, model: WorldModel, settings: AdaptSettings, members: int = 1, bookmark: Bookmark | None = None
+    ) -> None:
         super().__init__()
-        self.settings = settings
-        reward = TaskReward(model, settings.actor.units, members)
-        self.policy = ActorCritic(model, [Stream(reward)], settings.actor, members)
-        self.curves: list[tuple[int, Metrics]] = []
+        self.settings, self._bookmark, self._updates = settings, bookmark, 0
+        self._streams = [TaskReward(RewardHead(model, settings.actor.units, members))]
+        self.policy = ActorCritic(model, self._streams, settings.actor, members)
+        self.curves: list[dict[str, list[Any]]] = bookmark.notes.setdefault("curves", []) if bookmark else []
+        """Rows of metrics, with a value for each member."""
 
     @property
-    def reward(self) -> TaskReward:
-        reward = self.policy.objectives[0]
-        assert isinstance(reward, TaskReward)
-        return reward
+    def reward(self) -> RewardHead:
+        return self._streams[0].head
 
     def member_state(self, member: int) -> dict[str, Tensor]:
         return {name: tensor[member : member + 1] for name, tensor in self.state_dict().items()}
@@ -46,7 +49,7 @@ class TaskLearner(nn.Module):
             rows = draw(cumulative, self.settings.reward_batch)
             return {"reward/loss": self.reward.fit(experience.latent[rows], experience.rewards.gather(1, rows))}
 
-        self._train("Fitting the reward", update, updates, [self.reward.optimiser], task_reward.LEARNING_RATE)
+        self._train("Fitting the reward", update, updates, [self.reward.optimiser], LEARNING_RATE)
 
     def fit_policy(self, experience: Experience, weights: Tensor, updates: int) -> None:
         """Train the policies in imagination, from rows drawn by `weights` [M, N]."""
@@ -69,13 +72,17 @@ class TaskLearner(nn.Module):
     def _train(
         self, label: str, update: Callable[[], Metrics], updates: int, optimisers: list[Soap], learning_rate: float
     ) -> None:
-        captured, before = Captured(update, self.reward.scale.device), self.curves[-1][0] if self.curves else 0
-        for done in track(range(updates), label, updates):
-            for optimiser in optimisers:
-                # Falling to zero over the second half, so that the last weights are not a noisy draw.
-                optimiser.learning_rate.fill_(learning_rate * min(1, 2 * (1 - done / updates)))
-            metrics = captured()
-            for optimiser in optimisers:
-                optimiser.refresh(done + 1)
-            if (done + 1) % _LOG_EVERY == 0 or done + 1 == updates:
-                self.curves.append((before + done + 1, {name: value.clone() for name, value in metrics.items()}))
+        captured = Captured(update, self.reward.scale.device)
+        with progress(label, updates) as report:
+            for done in self._bookmark.count(updates, self) if self._bookmark else range(updates):
+                for optimiser in optimisers:
+                    # Falling to zero over the second half, so that the last weights are not a noisy draw.
+                    optimiser.learning_rate.fill_(learning_rate * min(1, 2 * (1 - done / updates)))
+                metrics = captured()
+                for optimiser in optimisers:
+                    optimiser.refresh(done + 1)
+                if (done + 1) % _LOG_EVERY == 0 or done + 1 == updates:
+                    row = {name: value.tolist() for name, value in metrics.items()}
+                    self.curves.append({"steps": [self._updates + done + 1] * self.policy.members} | row)
+                report(done + 1)
+        self._updates += updates

@@ -1,118 +1,94 @@
-"""Run an exploration under a Lightning Trainer."""
+"""Run one rank of an exploration under a Lightning Trainer."""
 
 import itertools
 import logging
-import signal
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import lightning
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
+from lightning.pytorch.strategies import DDPStrategy
 
-from tasks.batch import EnvironmentBatch, episode_seed
-from tasks.environments import Environment
-from worldmodel.experiment.callbacks import Checkpoints, Curves
-from worldmodel.experiment.collection import Collector
+from tasks.batch import episode_seed
+from worldmodel.experiment.callbacks import Budget, Checkpoints, Curves
 from worldmodel.experiment.exploration import Exploration
-from worldmodel.experiment.progress import progress, say
-from worldmodel.experiment.tracking import Tracker
-from worldmodel.runs.checkpoints import read_tensors, restore_training_state
-from worldmodel.runs.folder import RunFolder
+from worldmodel.experiment.explorer_module import ExplorerModule, Plan
+from worldmodel.experiment.interruption import Interruption, deferred_signals
+from worldmodel.experiment.ledger import is_spent
+from worldmodel.experiment.online import OnlineExploration
+from worldmodel.nn.acceleration import accelerated
+from worldmodel.nn.team import Team
+from worldmodel.progress import progress, say
+from worldmodel.runs.checkpoints import read_tensors, restore_random_state, restore_training_state, section
+from worldmodel.tracking.tracker import Tracker
+
+_RANK_SEEDS = 4
 
 
-def train(module: Exploration, environment: Environment, folder: RunFolder) -> None:
-    """From the folder's last checkpoint and all its episodes, up to the budget."""
-    config = module.config
-    if folder.checkpoint.exists():
-        restore_training_state(module, read_tensors(folder.checkpoint))
-        module.updates = folder.progress().updates
-        torch.manual_seed(episode_seed(config.seed, module.updates))
-    with closing(environments_for(module, environment)) as environments:
-        tracker = Tracker(folder)
-        folder.update_manifest(mlflow=tracker.location())
-        tracker.log_curves(folder.read_metrics())
-        module.collector = Collector(environments, module.agent, module.replay, folder.episodes(), config)
-        if module.collector.steps:
-            say(f"Resuming {folder.path} from {module.collector.steps:,} steps.")
-        status = "FAILED"
-        try:
-            tracker.set_status("RUNNING")
-            with progress("Exploring", config.steps, module.collector.steps) as report:
-                checkpoints = Checkpoints(folder, module)
-                if module.collector.steps < config.steps:
-                    fit(module, [checkpoints, Curves(folder, module, tracker, report)])
-                else:  # killed between its last episode and its last checkpoint
-                    checkpoints.on_train_end()
-            status = "FINISHED" if module.collector.steps >= config.steps else "KILLED"
-        finally:
-            tracker.set_status(status)
-    if status == "KILLED":
-        say(f"Stopped and saved at {module.collector.steps:,} steps. The same command goes on from there.")
-        raise KeyboardInterrupt
-
-
-def environments_for(module: Exploration, environment: Environment) -> EnvironmentBatch:
-    config = module.config
-    processes = config.compute.processes(reserved=1)
-    return EnvironmentBatch(
-        environment, config.collect.envs, config.action_repeat or 1, config.collect.episode_limit, processes
-    )
-
-
-def fit(module: Exploration, callbacks: list[lightning.Callback]) -> None:
+def train(plan: Plan, team: Team, tracker: Tracker | None) -> int:
+    """From the folder's last checkpoint up to the budget. Returns the signal that stopped it sooner, or 0."""
+    config, folder = plan.config, plan.folder
     with ExitStack() as stack:
-        stack.enter_context(_quiet_lightning())
+        device = stack.enter_context(accelerated(config.compute, config.seed, config.product_size(plan.spaces)))
+        module = (Exploration if config.learner == "imagination" else OnlineExploration)(plan, device, team)
+        if team.size > 1:  # the same weights, and then different draws
+            torch.manual_seed(episode_seed(config.seed, _RANK_SEEDS, team.rank))
+        own = {}
+        if folder.checkpoint.exists():
+            saved = read_tensors(folder.checkpoint)
+            restore_training_state(module, saved)
+            module.updates, own = folder.progress().updates, section(f"rank{team.rank}", saved)
+            restore_random_state(section("random", own), module.place)
+            del saved
+        stack.enter_context(module.collecting(section("collector", own)))
+        if module.ledger.steps and team.leads:
+            say(f"Resuming {folder.path} from {module.ledger.steps:,} steps.")
+        interruption = stack.enter_context(deferred_signals(patient=team.size > 1))
+        _fit(module, interruption, tracker)
+        return 0 if is_spent(config, module.ledger.progress()) else interruption.number
+
+
+def _fit(module: ExplorerModule, interruption: Interruption, tracker: Tracker | None) -> None:
+    config, ledger = module.config, module.ledger
+    curves = Curves(module, tracker.update if tracker else lambda: None)
+    checkpoints = Checkpoints(module, curves)
+    if is_spent(config, ledger.progress()):  # it was killed after its last step, or its budget was lowered
+        checkpoints.on_train_end()
+        return
+
+    def done() -> int:
+        return ledger.episodes if config.episodes else ledger.steps
+
+    bar = progress("Exploring", config.episodes or config.steps, done(), shown=module.team.leads)
+    with _quiet_lightning(), bar as report:
         trainer = lightning.Trainer(
-            accelerator=module.agent.model.device.type,
-            devices=1,
-            plugins=[LightningEnvironment()],  # one process, also inside a Slurm job
+            accelerator=module.place.type,
+            devices=[module.place.index] if module.team.size == 1 and module.place.type == "cuda" else config.devices,
+            num_nodes=config.nodes,
+            # The optimisers average their own gradients, because each update has several backward passes.
+            strategy=DDPStrategy(broadcast_buffers=False) if module.team.size > 1 else "auto",
+            plugins=[LightningEnvironment()],  # our own ranks, also inside a Slurm job
             max_epochs=-1,
-            callbacks=callbacks,
+            callbacks=[Budget(module, interruption, lambda: report(done())), curves, checkpoints],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        stack.enter_context(_stop_on_signals(trainer))
         trainer.fit(module, itertools.count())
 
 
 @contextmanager
-def _stop_on_signals(trainer: lightning.Trainer) -> Iterator[None]:
-    """Ctrl-C and SIGTERM end the round under way, so that all is saved. A second one does not wait."""
-
-    def stop(*_: object) -> None:
-        if trainer.should_stop:
-            raise KeyboardInterrupt
-        trainer.should_stop = True
-
-    class Listen(lightning.Callback):
-        # Once training starts, so as to replace Lightning's handler, which exits with status 0 and saves nothing.
-        def on_train_start(self, *_: object, **__: object) -> None:
-            for number in before:
-                signal.signal(number, stop)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.getsignal(number) for number in numbers}
-    trainer.callbacks.append(Listen())  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in loggers.items():
+            logger.setLevel(level)

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from worldmodel.nn.acceleration import fused
 from worldmodel.nn.layers import MLP
 
+_RESAMPLE_SHARE = 0.8
+
 
 class Ensemble(nn.Module):
     def __init__(self, members: int, latent: int, action: int, units: int, embedding: int) -> None:
@@ -27,6 +29,11 @@ class Ensemble(nn.Module):
         """Squared error, with each member's own `weight` [M, ...] on each transition."""
         error: Tensor = (self(latent, action) - next_embedding).square().mean(-1)
         return (error * weight).mean()
+
+
+def resampled(shape: torch.Size, device: torch.device) -> Tensor:
+    """Which items each member learns from: its own 80%."""
+    return torch.rand(shape, device=device) < _RESAMPLE_SHARE
 
 
 def spread(predictions: Tensor) -> Tensor:

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from worldmodel.model.ensemble import resampled
+from worldmodel.model.senses import Encoder, pooled, segment_sizes
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.acceleration import fused
 from worldmodel.nn.copies import follow, slow_copy
 from worldmodel.nn.distributions import Gaussian, kl_divergence
-from worldmodel.nn.layers import MLP
 from worldmodel.nn.optimiser import Soap
 from worldmodel.quantities import Length, Positive, Share, Size, Weight
 from worldmodel.replay.buffer import Batch
 
 Metrics = dict[str, Tensor]
-_RESAMPLE_SHARE = 0.8
-_TYPICAL_FEATURES = 24
+_TYPICAL_FEATURES, _PICTURE_FEATURES = 24, 96
 _ERROR_RATE = 0.02
 
 
@@ -48,12 +48,22 @@ class Replayed(NamedTuple):
 class ModelLearner(nn.Module):
     error: Tensor
     """Each feature's recent squared error in one-step prediction."""
+    share: Tensor
+    """What each feature counts for. A picture counts for a fixed number of values, whatever its size."""
 
     def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
         super().__init__()
         self.model, self.average, self.settings = model, slow_copy(model), settings
         own = [weight for name, weight in model.named_parameters() if not name.startswith("ensemble.")]
         self.register_buffer("error", torch.ones_like(model.standardiser.mean))
+        spaces, share = model.spaces, torch.ones_like(self.error)
+        for picture in spaces.pictures:
+            share[picture.place] = _PICTURE_FEATURES / len(share[picture.place])
+        self._sizes, self._features = (
+            segment_sizes(spaces),
+            spaces.vector_size + _PICTURE_FEATURES * len(spaces.pictures),
+        )
+        self.register_buffer("share", share / self._features, persistent=False)
         self.optimiser = Soap(own, settings.learning_rate, clip=100)
         self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)
 
@@ -66,14 +76,14 @@ class ModelLearner(nn.Module):
         latent, posterior = self._observe(batch, embedding)
         loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
         self.optimiser.minimise(loss)
-        self.error.lerp_(error, _ERROR_RATE)
+        self.error.lerp_(pooled(error, self._sizes), _ERROR_RATE)
         return Replayed(batch, latent.detach(), embedding.detach()), metrics
 
     def learn_ensemble(self, replayed: Replayed) -> Metrics:
         """Each member predicts e[t+1] from s[t] and a[t], on its own share of the batch's sequences."""
         batch, latent, embedding = replayed
         ensemble = self.model.ensemble
-        chosen = torch.rand(ensemble.members, 1, latent.shape[1], device=latent.device) < _RESAMPLE_SHARE
+        chosen = resampled(torch.Size([ensemble.members, 1, latent.shape[1]]), latent.device)
         # The action taken from row t's state is stored in row t + 1, which it led into.
         loss = ensemble.loss(latent[:-1], batch.action[1:], embedding[1:], chosen * (1 - batch.first[1:]))
         self.ensemble_optimiser.minimise(loss)
@@ -81,6 +91,13 @@ class ModelLearner(nn.Module):
 
     def update_average(self) -> None:
         follow(self.average, self.model, self.settings.average_rate)
+
+    def learn_offline(self, batch: Batch, updates: int) -> None:
+        """The `updates`th update of the model and its ensemble, where no explorer learns beside them."""
+        self.learn_ensemble(self.learn_model(batch)[0])
+        self.update_average()
+        self.optimiser.refresh(updates)
+        self.ensemble_optimiser.refresh(updates)
 
     def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
         rssm = self.model.rssm
@@ -102,17 +119,17 @@ class ModelLearner(nn.Module):
         h = latent[..., : model.rssm.recurrent]
         prior, follows = model.rssm.prior(h), 1 - first
 
-        weight = precision(self.error)
+        weight = self.share * precision(self.error, self.share)
         miss = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square() * follows.unsqueeze(-1)
-        reconstruction = (weight * (model.decoder(latent) - target).square()).mean(-1)
-        prediction = (weight * miss).mean(-1)
+        reconstruction = (weight * (model.decoder(latent) - target).square()).sum(-1)
+        prediction = (weight * miss).sum(-1)
         dynamics = kl_divergence(posterior.detach(), prior) * follows
         representation = kl_divergence(posterior, prior.detach()) * follows
         logit = model.continuation(latent).squeeze(-1)
         continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
 
         errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
-        features = target.shape[-1]
+        features = self._features
         kl = dynamics + settings.representation_weight * blur(features) * representation
         loss = max(features, _TYPICAL_FEATURES) * errors + kl + continuation
         parts = {
@@ -125,13 +142,14 @@ class ModelLearner(nn.Module):
         return loss.mean(), error, {f"model/{name}": part.detach().mean() for name, part in parts.items()}
 
 
-def precision(error: Tensor) -> Tensor:
-    """Weights in inverse proportion to the features' errors, which leave the sum of the errors as it is.
+def precision(error: Tensor, share: Tensor) -> Tensor:
+    """Weights in inverse proportion to the features' errors, which leave the mean of the errors as it is.
 
     Otherwise noisy sensors take all of the model's effort, and slow, exact features such as a body's tilt get none.
     """
-    weight = 1 / (error + 1e-3 + 0.02 * error.mean())
-    return weight * error.sum() / (weight * error).sum()
+    mean = (share * error).sum()
+    weight = 1 / (error + 1e-3 + 0.02 * mean)
+    return weight * mean / (share * weight * error).sum()
 
 
 def blur(features: int) -> float:
@@ -144,6 +162,6 @@ def blur(features: int) -> float:
 
 
 @fused
-def _embed(encoder: MLP, standard: Tensor) -> Tensor:
+def _embed(encoder: Encoder, standard: Tensor) -> Tensor:
     embedding: Tensor = encoder(standard)
     return embedding

@@ -3,18 +3,29 @@
 import torch
 from torch import Tensor, nn
 
+from tasks.spaces import Spaces
+from worldmodel.model.senses import pooled, segment_sizes
+
 _SLOWEST_RATE = 2e-3
+_LEAST, _LEAST_OF_FLAGS, _LEAST_OF_PIXELS = 1e-4, 0.25, 1.0
 
 
 class Standardiser(nn.Module):
-    """x ↦ 2 asinh((x − μ) / 2σ): nearly linear for typical values, logarithmic for outliers."""
+    """x ↦ 2 asinh((x − μ) / 2σ): nearly linear for typical values, logarithmic for outliers.
+
+    A picture's pixels each have their own μ, which removes a fixed background, and share one σ.
+    """
 
     mean: Tensor
     variance: Tensor
     count: Tensor
+    least: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, spaces: Spaces) -> None:
         super().__init__()
+        size, self._sizes = spaces.observation_size, segment_sizes(spaces)
+        least = _LEAST + _LEAST_OF_FLAGS * spaces.is_flag + _LEAST_OF_PIXELS * spaces.is_pixel
+        self.register_buffer("least", torch.tensor(least, dtype=torch.float32), persistent=False)
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("count", torch.zeros(()))
@@ -31,7 +42,7 @@ class Standardiser(nn.Module):
         rate = self.count.reciprocal().clamp(min=_SLOWEST_RATE)
         rows = observation.flatten(0, -2)
         self.mean.lerp_(rows.mean(0), rate)
-        self.variance.lerp_((rows - self.mean).square().mean(0), rate)
+        self.variance.lerp_(pooled((rows - self.mean).square().mean(0), self._sizes), rate)
 
     def _deviation(self) -> Tensor:
-        return self.variance.sqrt() + 1e-4
+        return self.variance.sqrt() + self.least

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tasks.episodes import Episode
+from tasks.spaces import Spaces
 from worldmodel.model.ensemble import Ensemble
 from worldmodel.model.rssm import RSSM
+from worldmodel.model.senses import Decoder, Encoder
 from worldmodel.model.standardiser import Standardiser
+from worldmodel.nn.actions import ActionLayout
 from worldmodel.nn.layers import MLP
 from worldmodel.quantities import Length, Size
 
@@ -25,22 +28,25 @@ class ModelSettings:
     """The size of h."""
     stochastic: Size | None = None
     """The size of z. By default the observation's, kept between 8 and 48."""
+    picture_depth: Size = 32
+    """Channels after the first convolution. Later ones double them, twice."""
     ensemble_members: Length = 5
     ensemble_units: Size = 64
 
 
 class WorldModel(nn.Module):
-    """It has no reward head, and no reward is among its inputs. Actions are flat, in [-1, 1]."""
+    """It has no reward head, and no reward is among its inputs. Observations and actions are flat."""
 
-    def __init__(self, observation_size: int, action_size: int, settings: ModelSettings) -> None:
+    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
         super().__init__()
-        units, stochastic = settings.units, settings.stochastic or min(max(observation_size, 8), 48)
-        embedding = 2 * stochastic
+        units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
+        embedding, action_size = 2 * stochastic, spaces.action_size
+        self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
         self.latent_size, self.action_size = settings.recurrent + stochastic, action_size
-        self.standardiser = Standardiser(observation_size)
-        self.encoder = MLP(observation_size, units, 1, embedding)
+        self.standardiser = Standardiser(spaces)
+        self.encoder = Encoder(spaces, units, settings.picture_depth, embedding)
         self.rssm = RSSM(settings.recurrent, stochastic, embedding, action_size, units, settings.layers)
-        self.decoder = MLP(self.latent_size, units, 1, observation_size)
+        self.decoder = Decoder(spaces, units, settings.picture_depth, self.latent_size)
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
         nn.init.constant_(self.continuation.output.bias, 3)
         self.ensemble = Ensemble(
@@ -75,11 +81,11 @@ class WorldModel(nn.Module):
 
     @torch.no_grad()
     def encode_many(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        observations = pad_sequence([self._tensor(episode.flat_observations) for episode in episodes])
+        observations = pad_sequence([torch.as_tensor(episode.flat_observations) for episode in episodes])
         actions = pad_sequence([self._tensor(episode.unit_actions) for episode in episodes])
-        latents, first = [self.start(observations[0])], actions.new_zeros(len(episodes))
+        latents, first = [self.start(self._tensor(observations[0]))], actions.new_zeros(len(episodes))
         for action, observation in zip(actions, observations[1:], strict=True):
-            latents.append(self.perceive(latents[-1], action, observation, first))
+            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first))
         padded = torch.stack(latents, 1)
         return [states[: len(episode) + 1] for states, episode in zip(padded, episodes, strict=True)]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tasks.errors import UserError
 from tasks.workers import available_cores
-from worldmodel.quantities import Count, Size
+from worldmodel.quantities import Count, Positive, Size
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,17 +33,24 @@ class ComputeSettings:
     """By default as many as the products are large enough to keep busy: one for the cpu preset's exploration."""
     workers: Count | None = None
     """Processes that step environments and relabel; 0 uses this one. By default it follows the cores."""
+    worker_timeout: Positive = 300
+    """Seconds after which a worker that has not finished one round of actions counts as hung."""
+    memory: Size | None = None
+    """Bytes that a run may plan on, such as 8000M. By default what is free. Pictures that do not fit go to disk."""
 
     def resolve_device(self) -> torch.device:
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UserError("compute.device is cuda, but torch finds no GPU.")
-        return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
+        if self.device == "cpu" or not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
 
-    def processes(self, reserved: int) -> int:
-        """How many workers to start while `reserved` cores have other work."""
+    def processes(self, reserved: int, sharers: int = 1) -> int:
+        """How many workers to start with one of `sharers` shares of the cores, `reserved` of which have other work."""
         if self.workers is not None:
             return self.workers
-        return min(available_cores() - reserved, 16) if available_cores() > 1 else 0
+        cores = available_cores() // sharers
+        return min(cores - reserved, 16) if cores > 1 else 0
 
 
 class _Mode:

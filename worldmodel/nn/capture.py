@@ -10,15 +10,15 @@ _WARM_UP_CALLS = 3
 
 
 class Captured(Generic[R]):
-    """Calls `function`, by graph replay on a GPU.
+    """Calls `function`, by graph replay on a GPU where that is `possible`.
 
     The function must keep all its state in tensors that it changes in place, and read no tensor's
     value on the host. What it returns is overwritten by the next call.
     """
 
-    def __init__(self, function: Callable[[], R], device: torch.device) -> None:
+    def __init__(self, function: Callable[[], R], device: torch.device, possible: bool = True) -> None:
         self._function = function
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and possible else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 0
 

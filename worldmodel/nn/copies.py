@@ -28,6 +28,6 @@ def follow(slow: nn.Module, fast: nn.Module, rate: float) -> None:
     """slow ← slow + rate · (fast − slow), for weights and buffers."""
 
     def tensors(network: nn.Module) -> list[Tensor]:
-        return [*network.parameters(), *network.buffers()]
+        return [*network.parameters(), *(each for each in network.buffers() if each.is_floating_point())]
 
     torch._foreach_lerp_(tensors(slow), tensors(fast), rate)

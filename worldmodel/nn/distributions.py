@@ -28,12 +28,12 @@ def kl_divergence(p: Gaussian, q: Gaussian) -> Tensor:
 
 
 def squashed_sample(gaussian: Gaussian, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """a = tanh(u) for a sample u, and a one-sample estimate of a's entropy per dimension.
+    """a = tanh(u) for a sample u, and a one-sample estimate of a's entropy.
 
-    The estimate is the Gaussian's entropy, ½ log(2πeσ²), plus log tanh′(u). It is at most log 2,
+    For each dimension it is the Gaussian's entropy, ½ log(2πeσ²), plus log tanh′(u). It is at most log 2,
     that of a uniform action, and falls without limit as the action saturates.
     """
     u = gaussian.sample(noise)
     log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))
     entropy = gaussian.deviation.log() + 0.5 * math.log(2 * math.pi * math.e) + log_slope
-    return torch.tanh(u), entropy.mean(-1)
+    return torch.tanh(u), entropy.sum(-1)

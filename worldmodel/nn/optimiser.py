@@ -10,27 +10,36 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from worldmodel.nn.team import Team
+
 _COVARIANCE_EVERY, _COVARIANCE_RATE = 3, 0.04
 _EIGENBASIS_EVERY = 50
+_WIDEST = 1024
+"""A matrix with a longer side than this gets plain Adam: its eigenbasis would cost more than it saves."""
 
 
 class Soap(torch.optim.Optimizer):
-    """For parameters whose first axis is the member. Members never affect one another.
+    """For parameters whose first axis is the member, or with `members` false, for any. Members never mix.
 
     `minimise` stays on the device and can be captured. `refresh`, called between updates, cannot.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, clip: float) -> None:
-        self._weights = list(parameters)
-        super().__init__(self._weights, {})
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, clip: float, members: bool = True) -> None:
+        self._parameters = list(parameters)
+        super().__init__(self._parameters, {})
+        self._weights = [each.detach() if members else _as_one_member(each.detach()) for each in self._parameters]
         self._clip = clip
+        self.team = Team()
+        """Whose gradients are averaged."""
         self.learning_rate = self._weights[0].new_tensor(learning_rate)
         self._moments = [_initial_moments(weight) for weight in self._weights]
         self._gradients: list[Tensor] = []
 
     def minimise(self, loss: Tensor) -> None:
         """One step down `loss`. No other parameter's gradient is computed."""
-        self._gradients = clip_by_member(list(torch.autograd.grad(loss, self._weights)), self._clip)
+        found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        gradients = [gradient.reshape(weight.shape) for gradient, weight in zip(found, self._weights, strict=True)]
+        self._gradients = clip_by_member(self.team.mean(gradients), self._clip)
         with torch.no_grad():
             rotated = [
                 each["left"].mT @ gradient @ each["right"] if "left" in each else gradient.contiguous()
@@ -88,9 +97,14 @@ def clip_by_member(gradients: list[Tensor], limit: float) -> list[Tensor]:
     return [gradient * scale.view(-1, *[1] * (gradient.ndim - 1)) for gradient in gradients]
 
 
+def _as_one_member(weight: Tensor) -> Tensor:
+    rows = next((size for size in weight.shape if size > 1), 1)
+    return weight.view(1, rows, -1) if weight.numel() > rows else weight.view(1, -1)
+
+
 def _initial_moments(weight: Tensor) -> dict[str, Tensor]:
     moments = {"mean": torch.zeros_like(weight), "squares": torch.zeros_like(weight), "count": weight.new_zeros(())}
-    if weight.ndim == 3:
+    if weight.ndim == 3 and max(weight.shape[1:]) <= _WIDEST:
         for side, size in zip(("left", "right"), weight.shape[1:], strict=True):
             moments[side] = torch.eye(size, device=weight.device).repeat(len(weight), 1, 1)
             moments[f"{side}_covariance"] = torch.zeros_like(moments[side])

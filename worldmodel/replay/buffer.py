@@ -1,5 +1,8 @@
 """The newest experience on the training device, sampled with no help from the host."""
 
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tasks.episodes import Episode
+from tasks.spaces import Spaces
 
 
 class Batch(NamedTuple):
@@ -25,14 +29,22 @@ class Replay:
     """A ring of rows, each linked to the one before it in its stream (an environment).
 
     So episodes are learned from while they are under way, whatever their length. Sequences run
-    across the ends of episodes, and `first` marks the breaks.
+    across the ends of episodes, and `first` marks the breaks. Pixels stay uint8; given a folder
+    to `spill` into, they lie in a temporary file there.
     """
 
-    def __init__(self, capacity: int, observation_size: int, action_size: int, device: torch.device) -> None:
-        self._widths = [observation_size, action_size, 1, 1, 1]
+    def __init__(self, capacity: int, spaces: Spaces, device: torch.device, spill: Path | None = None) -> None:
+        self._spaces, self._widths = spaces, [spaces.vector_size, spaces.action_size, 1, 1, 1]
         # Memory that is never written is never paged in.
         self._rows = torch.empty(capacity, sum(self._widths), device=device)
         self._previous = torch.empty(capacity, dtype=torch.long, device=device)
+        self.on_disk = bool(spill and spaces.pictures)
+        if self.on_disk:
+            with tempfile.TemporaryFile(dir=spill) as file:
+                self._pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=(capacity, spaces.pixel_size)))
+        else:
+            self._pixels = torch.empty(capacity, spaces.pixel_size, dtype=torch.uint8, device=device)
+        self._order = torch.as_tensor(np.argsort(np.argsort(spaces.is_pixel, kind="stable")), device=device)
         self._written = torch.zeros((), dtype=torch.long, device=device)
         self._count = 0
         self._newest: dict[int, int] = {}
@@ -41,18 +53,34 @@ class Replay:
         """Begin an episode in each of these streams."""
         if count := len(observations):
             zeros = np.zeros((count, self._widths[1] + 2))
-            self._append(list(observations), [np.stack(list(observations.values())), zeros, np.ones(count)])
+            self._append(list(observations), np.stack(list(observations.values())), [zeros, np.ones(count)])
 
     def add(
         self, streams: list[int], observation: np.ndarray, action: np.ndarray, reward: np.ndarray, terminal: np.ndarray
     ) -> None:
-        self._append(streams, [observation, action, reward, terminal, np.zeros(len(streams))])
+        self._append(streams, observation, [action, reward, terminal, np.zeros(len(streams))])
 
     def add_episode(self, episode: Episode) -> None:
-        observations, terminal = episode.flat_observations, np.zeros(len(episode))
-        terminal[-1] = episode.terminated
-        self.start({0: observations[0]})
-        self.add([0] * len(episode), observations[1:], episode.unit_actions, episode.rewards, terminal)
+        self._append([0] * (len(episode) + 1), episode.flat_observations, _columns(episode))
+
+    def rebuild(self, outlines: Sequence[tuple[int, int, int]], episodes: Iterable[Episode]) -> None:
+        """Lay `episodes` out row for row as collecting them did. `outlines` has each one's stream, began and length.
+
+        In each round, the rows that actions led to came first, and then those of new episodes, each by stream.
+        """
+        if not outlines:
+            return
+        streams = 1 + max(stream for stream, _, _ in outlines)
+        keys = [
+            (2 * (began + np.arange(length + 1)) + (np.arange(length + 1) == 0)) * streams + stream
+            for stream, began, length in outlines
+        ]
+        ids = np.concatenate(keys).argsort(kind="stable").argsort()
+        self._count = len(ids)
+        for episode, own in zip(episodes, np.split(ids, np.cumsum([len(each) for each in keys])[:-1]), strict=True):
+            previous = np.r_[self._newest.get(episode.stream, -1), own[:-1]]
+            self._write(own, previous, episode.flat_observations, _columns(episode))
+            self._newest[episode.stream] = int(own[-1])
 
     def sample(self, batch: int, length: int) -> Batch:
         capacity = len(self._rows)
@@ -62,19 +90,38 @@ class Replay:
             ids.append(self._previous[ids[-1] % capacity].maximum(oldest))
         places = torch.stack(ids[::-1]) % capacity
         observation, action, reward, terminal, first = self._rows[places].split(self._widths, -1)
+        if self._spaces.pictures:
+            pixels = self._pixels[places.to(self._pixels.device)].to(places.device).float()
+            observation = torch.cat([observation, pixels], -1)[..., self._order] if self._widths[0] else pixels
         # A row whose predecessor has been overwritten follows from nothing.
         first = first.squeeze(-1).maximum(self._previous[places] < oldest)
         first[0].fill_(1)
         return Batch(observation.contiguous(), action.contiguous(), reward.squeeze(-1), terminal.squeeze(-1), first)
 
-    def _append(self, streams: list[int], columns: list[np.ndarray]) -> None:
-        capacity, device, previous = len(self._rows), self._rows.device, []
+    def _append(self, streams: list[int], observations: np.ndarray, columns: list[np.ndarray]) -> None:
+        previous = []
         for stream in streams:
             previous.append(self._newest.get(stream, -1))
             self._newest[stream] = self._count
             self._count += 1
-        rows = np.column_stack(columns).astype(np.float32)[-capacity:]
-        places = torch.arange(self._count - len(rows), self._count, device=device) % capacity
-        self._rows[places] = torch.from_numpy(rows).to(device)
-        self._previous[places] = torch.tensor(previous[-capacity:], device=device)
+        self._write(np.arange(self._count - len(streams), self._count), np.array(previous), observations, columns)
+
+    def _write(
+        self, ids: np.ndarray, previous: np.ndarray, observations: np.ndarray, columns: list[np.ndarray]
+    ) -> None:
+        kept = ids >= self._count - len(self._rows)
+        vector, pixels = self._spaces.split(observations)
+        rows, places = (
+            np.column_stack([vector, *columns]).astype(np.float32),
+            torch.from_numpy(ids[kept] % len(self._rows)),
+        )
+        for table, values in ((self._rows, rows), (self._previous, previous), (self._pixels, pixels)):
+            table[places.to(table.device)] = torch.from_numpy(values[kept]).to(table.device)
         self._written.fill_(self._count)
+
+
+def _columns(episode: Episode) -> list[np.ndarray]:
+    """Action, reward, terminal and first, for each of its T + 1 rows."""
+    rows = np.arange(len(episode) + 1)
+    action = np.pad(episode.unit_actions, ((1, 0), (0, 0)))
+    return [action, np.r_[0, episode.rewards], (rows == len(episode)) & episode.terminated, rows == 0]

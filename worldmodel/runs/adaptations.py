@@ -1,10 +1,11 @@
 """The folders that adapting adds to a run: one for each reward, never written over."""
 
-import itertools
 import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import filelock
 
 from tasks.errors import UserError
 from worldmodel.runs.folder import RunFolder, read_json, write_json
@@ -12,29 +13,24 @@ from worldmodel.runs.folder import RunFolder, read_json, write_json
 if TYPE_CHECKING:  # it loads dm_control, which `info` and `list` need not wait for
     from tasks.rewards import Reward
 
-_RECORD = "adaptation.json"
+_RECORD, _LOCK = "adaptation.json", "writer.lock"
 
 
 class AdaptationFolder:
-    """It counts once its record is written, which is after its weights."""
+    """It is made inside an unfinished adaptation's folder, and counts once it is published."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.weights = path / "policy.safetensors"
         self.shots = path / "episodes"
+        self.metrics = path / "metrics.jsonl"
 
-    @classmethod
-    def create(cls, run: RunFolder, reward: str) -> "AdaptationFolder":
-        run.adaptations.mkdir(exist_ok=True)
-        name = re.sub(r"[^\w-]", "_", reward)[:60]
-        for number in itertools.count(1 + max(map(_number, run.adaptations.iterdir()), default=0)):
-            path = run.adaptations / f"{number:03d}-{name}"
-            try:
-                path.mkdir()
-            except FileExistsError:  # another process is adapting too
-                continue
-            break
-        return cls(path)
+    def publish(self, run: RunFolder) -> "AdaptationFolder":
+        """Move a finished adaptation to the run's next number."""
+        name = re.sub(r"[^\w-]", "_", self.record["reward"])[:60]
+        with filelock.FileLock(run.adaptations / _LOCK):  # another process may be adapting too
+            number = 1 + max(map(_number, run.adaptations.iterdir()))
+            return AdaptationFolder(self.path.rename(run.adaptations / f"{number:03d}-{name}"))
 
     @classmethod
     def all_in(cls, run: RunFolder) -> list["AdaptationFolder"]:
@@ -52,8 +48,9 @@ class AdaptationFolder:
         write_json(self.path / _RECORD, record)
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
-        record = read_json(self.path / _RECORD)
-        self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
+        with filelock.FileLock(self.path.parent / _LOCK):
+            record = read_json(self.path / _RECORD)
+            self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
 
 
 def choose(stored: list[AdaptationFolder], reward: "Reward | str", shots: int, steps: int | None) -> AdaptationFolder:

@@ -1,29 +1,46 @@
 """Weights and optimiser state as safetensors: named tensors, and nothing that can run."""
 
+import json
+import zlib
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from tasks.errors import RunError
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.optimiser import optimisers_of
 from worldmodel.replay.files import write_atomically
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import Progress, RunFolder, reading
 
+_CHECK = "crc32"
+
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], progress: Progress | None = None) -> None:
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if broken := next((name for name, tensor in on_host.items() if not tensor.isfinite().all()), None):
-        raise FloatingPointError(f"Training diverged: {broken} is not finite, so {path} was left as it was.")
-    metadata = {name: str(value) for name, value in progress._asdict().items()} if progress else None
+        raise RunError(f"Training diverged: {broken} is not finite, so {path} was left as it was.")
+    metadata = {"progress": json.dumps(progress._asdict())} if progress else None
+    # safetensors has no check of its own, and one changed byte is a changed weight.
+    on_host[_CHECK] = torch.tensor(_checksum(on_host))
     write_atomically(path, safetensors.torch.save(on_host, metadata))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with reading(path):
-        return safetensors.torch.load(path.read_bytes())
+        tensors = safetensors.torch.load(path.read_bytes())
+        if _CHECK not in tensors or int(tensors.pop(_CHECK)) != _checksum(tensors):
+            raise ValueError("its checksum is wrong")
+        return tensors
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).numpy().data, total)
+    return total
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -47,8 +64,20 @@ def restore_training_state(module: nn.Module, state: dict[str, Tensor]) -> None:
         optimiser.load_state_dict(section(name, state))
 
 
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    return {"cpu": torch.get_rng_state()} | (
+        {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    )
+
+
+def restore_random_state(state: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"].clone())
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)
+
+
 def frozen_model(folder: RunFolder, config: Config, weights: dict[str, Tensor]) -> WorldModel:
     with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
-        model = WorldModel(folder.spaces.observation_size, folder.spaces.action_size, config.model)
+        model = WorldModel(folder.spaces, config.model)
     model.load_state_dict(weights)
     return model.requires_grad_(False)

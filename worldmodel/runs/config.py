@@ -11,13 +11,18 @@ import torch
 import yaml
 
 from planners.actor_critic import ActorSettings
-from planners.explorers import EXPLORERS
+from planners.explorers import Brief, Learner
+from planners.modelfree.dqn import DqnSettings
+from planners.modelfree.go_explore import GoExploreSettings
+from planners.modelfree.tabular import TabularSettings
 from planners.mpc import MpcSettings
 from tasks.errors import UserError, unknown_name
+from tasks.spaces import Spaces
+from tasks.views import View
 from worldmodel.model.learner import LearnerSettings
 from worldmodel.model.world import ModelSettings
 from worldmodel.nn.acceleration import ComputeSettings
-from worldmodel.quantities import Count, Length, Positive, Share, Size, Weight
+from worldmodel.quantities import Count, Length, PictureSize, Positive, Share, Size, Text, Weight
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class CollectSettings:
 @dataclass(frozen=True)
 class SaveSettings:
     every: Size = 20_000
-    """Steps between checkpoints."""
+    """Steps between checkpoints. One is also written after two minutes without."""
     keep_from: Size = 25_000
     """The model is kept at this many steps and at each doubling, for `adapt --at`."""
     log_every: Size = 4000
@@ -57,9 +62,22 @@ class AdaptSettings:
 @dataclass(frozen=True)
 class Config:
     steps: Size = 500_000
+    episodes: Size | None = None
+    """A budget in episodes. Exploring ends at whichever budget it meets first."""
+    stop_at_success: bool = False
     seed: Count = 0
     explorer: str = "disagreement"
-    obs: Literal["state"] = "state"
+    learner: Learner | Literal["auto"] = "auto"
+    obs: Literal["state", "pixels", "both"] = "state"
+    size: PictureSize = "64x64"
+    """Of pictures: 32, or height by width as 48x64."""
+    camera: Text | None = None
+    grey: bool = False
+    noise: Count = 0
+    """Uniformly random values to append to each observation."""
+    devices: Size = 1
+    """Processes on each node that train the one model, each with environments of its own."""
+    nodes: Size = 1
     action_repeat: Size | None = None
     """By default the nearest to 0.04 seconds in dm_control, and 1 elsewhere."""
     bonus_weight: Weight = 1.0
@@ -68,12 +86,32 @@ class Config:
     model: ModelSettings = ModelSettings()
     train: LearnerSettings = LearnerSettings()
     actor: ActorSettings = ActorSettings()
+    dqn: DqnSettings = DqnSettings()
+    tabular: TabularSettings = TabularSettings()
+    go_explore: GoExploreSettings = GoExploreSettings()
     adapt: AdaptSettings = AdaptSettings()
     mpc: MpcSettings = MpcSettings()
     mpc_alone: MpcSettings = MpcSettings(samples=128, horizon=16, deviation=0.8)
     """With no trained policy to follow and no critic to close its plans, MPC must look wider and further."""
     save: SaveSettings = SaveSettings()
     compute: ComputeSettings = ComputeSettings()
+
+    def view(self) -> View:
+        height, width = map(int, self.size.split("x"))
+        return View(self.obs, (height, width), self.camera, self.grey, self.noise)
+
+    def brief(self, spaces: Spaces) -> Brief:
+        weights = self.bonus_weight, self.task_weight, self.adapt.actor.discount
+        return Brief(spaces, *weights, self.actor, self.dqn, self.tabular, self.go_explore)
+
+    def product_size(self, spaces: Spaces) -> int:
+        """The multiplications in a typical product of exploring."""
+        pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.picture_depth
+        return max(self.actor.product_size(), pixels) if self.learner == "imagination" else 0
+
+    def replay_rows(self) -> int:
+        """An action adds one row, and another if it ends an episode."""
+        return min(self.collect.capacity, 2 * (self.steps + self.collect.envs))
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted name."""
@@ -94,10 +132,11 @@ class Config:
             config = _VALIDATOR.validate_python(_nest(flat))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            name, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            name, reason = (
+                ".".join(str(part) for part in first["loc"] if "[" not in str(part)),
+                first["msg"].removeprefix("Value error, "),
+            )
             raise UserError(f"The setting {name} cannot be {first['input']!r}: {reason}.") from None
-        if config.explorer not in EXPLORERS:
-            raise unknown_name("explorer", config.explorer, EXPLORERS)
         for name in self.differences(config):
             if not name.startswith(only):
                 free = ", ".join(f"{start}*" if start.endswith(".") else start for start in only)
@@ -110,6 +149,8 @@ class Config:
 
 
 _VALIDATOR = pydantic.TypeAdapter(Config)
+DATASET = "dataset"
+"""The explorer of a run whose episodes were imported."""
 ACTING_SECTIONS = ("mpc.", "mpc_alone.", "compute.")
 ADAPTATION_SECTIONS = ("adapt.", *ACTING_SECTIONS)
 """The settings that can still be chosen once a run is explored."""
@@ -118,7 +159,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "steps": 4000,
         "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
-        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16},
+        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "picture_depth": 4},
         "train": {"batch": 16, "average_rate": 0.2},
         "actor": {"units": 32, "starts": 32, "horizon": 4},
         "adapt": {
@@ -128,6 +169,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "shot_updates": 10,
             "actor": {"units": 32, "starts": 32, "horizon": 4},
         },
+        "dqn": {"capacity": 5000},
         "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
         "mpc_alone": {"samples": 64, "horizon": 3},
         "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
@@ -136,7 +178,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {},
     "gpu": {
         "collect": {"actions_per_update": 10},
-        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256},
+        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "picture_depth": 96},
         "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
         "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
         "adapt": {

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from worldmodel.replay.files import PARTIAL, write_atomically
 from worldmodel.replay.store import EpisodeStore
 
 FORMAT, FORMAT_VERSION = "worldmodel-run", 1
-MANIFEST, _LOCK = "run.json", "writer.lock"
+MANIFEST, MLFLOW_NOTE, _LOCK = "run.json", "mlflow.json", "writer.lock"
+_REQUIRED = {"id", "env", "env_kwargs", "spaces", "episode_steps", "preset", "config", "versions", "status"}
 _PACKAGES = ("worldmodel-explorer", "torch", "lightning", "gymnasium", "dm_control", "mujoco", "numpy")
 
 
@@ -25,6 +26,9 @@ class Progress(NamedTuple):
     steps: int = 0
     episodes: int = 0
     updates: int = 0
+    succeeded: bool = False
+    under_way: bool = False
+    """Whether the checkpoint holds episodes that have not ended."""
 
 
 class RunFolder:
@@ -33,6 +37,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.adaptations = self.path / "adaptations"
+        self.report = self.path / "report" / "report.html"
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -41,11 +46,15 @@ class RunFolder:
         manifest = read_json(self.path / MANIFEST)
         if manifest.get("format") != FORMAT:
             raise UserError(f"{self.path} is not a run folder: its {MANIFEST} belongs to something else.")
+        if not isinstance(manifest.get("format_version"), int):
+            raise UserError(f"{self.path / MANIFEST} is missing or damaged: it has no format_version.")
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(
                 f"{self.path} has run format {manifest['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade worldmodel-explorer."
             )
+        if missing := _REQUIRED - manifest.keys():
+            raise UserError(f"{self.path / MANIFEST} is missing or damaged: it has no {', '.join(sorted(missing))}.")
         return manifest
 
     @cached_property
@@ -81,14 +90,14 @@ class RunFolder:
         write_json(self.path / MANIFEST, self.manifest)
 
     def episodes(self) -> EpisodeStore:
-        return EpisodeStore(self.path / "episodes", self.spaces)
+        return EpisodeStore(self.path / "episodes", self.spaces, expected=self.progress().episodes)
 
     def progress(self) -> Progress:
         """As of the last checkpoint."""
         if not self.checkpoint.exists():
             return Progress()
         with reading(self.checkpoint), safetensors.safe_open(self.checkpoint, "numpy") as file:
-            return Progress(*(int(file.metadata()[name]) for name in Progress._fields))
+            return Progress(**json.loads(file.metadata()["progress"]))
 
     def kept_model(self, steps: int) -> Path:
         return self.checkpoint.with_name(f"model-{steps}.safetensors")
@@ -98,13 +107,10 @@ class RunFolder:
         return sorted(int(steps) for file in files if (steps := file.stem.removeprefix("model-")).isdecimal())
 
     def read_metrics(self) -> list[dict[str, float]]:
-        with reading(self.metrics):
-            return [json.loads(line) for line in self.metrics.read_text().splitlines()] if self.metrics.exists() else []
-
-    def write_metrics(self, rows: list[dict[str, float]]) -> None:
-        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        return read_rows(self.metrics)
 
 
+@cache
 def versions() -> dict[str, str]:
     return {package: metadata.version(package) for package in _PACKAGES}
 
@@ -113,7 +119,7 @@ def versions() -> dict[str, str]:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from error
 
 
@@ -127,3 +133,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def read_rows(path: Path) -> list[dict[str, float]]:
+    with reading(path):
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def write_rows(path: Path, rows: list[dict[str, float]]) -> None:
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def mlflow_location(folder: Path) -> dict[str, Any]:
+    """Where a run, or an adaptation, was last mirrored to."""
+    note = read_json(folder / MLFLOW_NOTE) if (folder / MLFLOW_NOTE).exists() else {}
+    return {name: note.get(name) for name in ("tracking_uri", "run_id")}

@@ -5,7 +5,7 @@ from typing import Any
 
 from tasks.errors import UserError
 from worldmodel.runs.adaptations import AdaptationFolder
-from worldmodel.runs.folder import MANIFEST, RunFolder
+from worldmodel.runs.folder import MANIFEST, RunFolder, mlflow_location
 
 
 def summarise(folder: RunFolder) -> dict[str, Any]:
@@ -14,11 +14,11 @@ def summarise(folder: RunFolder) -> dict[str, Any]:
         "path": str(folder.path),
         "env": manifest["env"],
         "preset": manifest["preset"],
-        **{name: config[name] for name in ("explorer", "seed", "action_repeat", "task_weight")},
+        **{name: config[name] for name in ("explorer", "learner", "obs", "seed", "action_repeat", "task_weight")},
         "budget": config["steps"],
-        **folder.progress()._asdict(),
+        **{name: getattr(folder.progress(), name) for name in ("steps", "episodes", "updates")},
         "kept_steps": folder.kept_steps(),
-        "mlflow": manifest["mlflow"],
+        "mlflow": mlflow_location(folder.path),
         "adaptations": [_adaptation(each) for each in AdaptationFolder.all_in(folder)],
     }
 

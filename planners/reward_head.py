@@ -1,10 +1,8 @@
-"""A task's reward, learned by a head on latent states that it cannot change."""
+"""A reward, learned by a head on latent states that it cannot change."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from planners.objectives.base import Objective, Transitions
-from worldmodel.model.learner import Metrics, Replayed
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.copies import frozen_view
 from worldmodel.nn.layers import MLP
@@ -13,7 +11,7 @@ from worldmodel.nn.optimiser import Soap
 LEARNING_RATE = 3e-3
 
 
-class TaskReward(Objective):
+class RewardHead(nn.Module):
     """One head for each of M rewards. A state's h holds the action that led into it, so heads see that too."""
 
     offset: Tensor
@@ -44,15 +42,10 @@ class TaskReward(Objective):
         self.optimiser.minimise(loss.sum())
         return loss.detach()
 
-    def learn(self, replayed: Replayed) -> Metrics:
-        """Follow the environment's own reward while exploring, scaled by the largest so far."""
-        rewards = replayed.batch.reward[1:].reshape(1, -1)
-        self.scale.clamp_(min=rewards.abs().max())
-        return {"reward/loss": self.fit(replayed.latent[1:].flatten(0, 1).unsqueeze(0), rewards).mean()}
-
-    def score(self, transitions: Transitions) -> Tensor:
-        return self._frozen(transitions.next_latent).squeeze(-1)
+    def forward(self, latent: Tensor) -> Tensor:
+        """Rewards [M, ...] at unit scale for arriving in states [M, ..., F]. The head takes no gradient from them."""
+        return self._frozen(latent).squeeze(-1)
 
     def predict(self, latent: Tensor) -> Tensor:
         """Rewards [M, N] for arriving in states [M, N, F], in the user's own units."""
-        return self._frozen(latent).squeeze(-1) * self.scale + self.offset
+        return self.forward(latent) * self.scale + self.offset

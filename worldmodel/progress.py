@@ -12,16 +12,27 @@ from rich.console import Console
 
 Item = TypeVar("Item")
 _LINE_SECONDS = 15
+_quiet = False
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _quiet:
+        print(message, file=sys.stderr, flush=True)
+
+
+def be_quiet() -> None:
+    """For the rest of this process, which is one job among many."""
+    global _quiet
+    _quiet = True
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the amount done so far."""
     console = Console(stderr=True)
+    if not shown or _quiet:
+        yield lambda _: None
+        return
     if not (console.is_terminal or console.is_jupyter):
         yield _Lines(label, total, done)
         return

@@ -1,0 +1,64 @@
+"""Tabular Q-learning: ε-greedy, optimistic, or with a bonus from counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from planners.modelfree.base import OnlinePlanner
+from tasks.recorder import Outcome
+from tasks.spaces import Spaces
+from worldmodel.nn.memory import Table
+from worldmodel.quantities import Discount, Number, Share, Weight
+
+
+@dataclass(frozen=True)
+class TabularSettings:
+    epsilon: Share = 0.1
+    step_size: Share = 0.2
+    discount: Discount = 0.99
+    initial_value: Number = 0.0
+    count_scale: Weight = 0.5
+    """β in the bonus β/√N(s, a)."""
+
+
+class TabularQ(OnlinePlanner):
+    """In plain Python, which for so small a step is many times faster than arrays."""
+
+    def __init__(self, spaces: Spaces, settings: TabularSettings, task_weight: float, bonus_weight: float) -> None:
+        super().__init__()
+        self.table, self._settings = Table(), settings
+        self._rows, self._actions = self.table.rows, list(np.eye(spaces.action_size, dtype=np.float32))
+        self._task_weight, self._beta = task_weight, bonus_weight * settings.count_scale
+        self._numbered = isinstance(spaces.observation, Discrete)
+
+    def row(self, observation: np.ndarray) -> Any:
+        """A state's values and its counts, for each action."""
+        key = int(observation.argmax()) if self._numbered else observation.tobytes().hex()
+        if (row := self._rows.get(key)) is None:
+            row = self._rows[key] = [self._settings.initial_value] * len(self._actions), [1] * len(self._actions)
+        return row
+
+    def act(self, observation: np.ndarray) -> np.ndarray:
+        values, draw = self.row(observation)[0], self.random.random
+        best = max(values)
+        if draw() < self._settings.epsilon:
+            return self._actions[int(draw() * len(values))]
+        ties = [action for action, value in enumerate(values) if value == best]
+        return self._actions[ties[int(draw() * len(ties))]]
+
+    def watch(
+        self, observation: np.ndarray, action: np.ndarray, outcome: Outcome, snapshot: Callable[[], np.ndarray]
+    ) -> None:
+        """Q(s, a) += α (r + β/√N(s, a) + γ max Q(s′, ·) − Q(s, a))."""
+        (values, counts), taken, settings = self.row(observation), action.argmax(), self._settings
+        counts[taken] += 1
+        bonus = self._beta / counts[taken] ** 0.5
+        target = bonus + (self._task_weight * outcome.reward if self._task_weight else 0)
+        if not outcome.terminated:
+            target += settings.discount * max(self.row(outcome.observation)[0])
+        values[taken] += settings.step_size * (target - values[taken])
+        if self._beta:
+            self.metrics["bonus/mean"] = bonus

@@ -1,0 +1,26 @@
+"""Random network distillation (Burda et al. 2019)."""
+
+from torch import Tensor
+
+from planners.objectives.base import Objective, Sizes, Transitions
+from worldmodel.nn.layers import MLP
+
+_UNITS, _FEATURES = 64, 32
+
+
+class Rnd(Objective):
+    """The error of a predictor of a fixed random network's output. Dying earns it nothing and costs it nothing."""
+
+    crosses_ends = True
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.target = MLP(sizes.state, _UNITS, 2, _FEATURES, output_gain=2, normalise=False).requires_grad_(False)
+        self.predictor = MLP(sizes.state, _UNITS, 2, _FEATURES)
+
+    def learn(self, transitions: Transitions) -> Tensor:
+        return self.score(transitions).mean()
+
+    def score(self, transitions: Transitions) -> Tensor:
+        error: Tensor = self.predictor(transitions.next_state) - self.target(transitions.next_state)
+        return error.square().mean(-1)

@@ -1,0 +1,88 @@
+"""The grid on which exploration is measured, and which Go-Explore archives. docs/explorers.md defines it."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from tasks.episodes import Episode
+from tasks.errors import UserError
+from tasks.simulator import Simulator
+from tasks.space_records import leaves
+from tasks.spaces import Spaces
+
+Cell = tuple[int, ...]
+CellOf = Callable[[Any], Hashable]
+_COORDINATES = 6  # with more, nearly every state would have a cell to itself
+_ANGLE, _LENGTH, _BINS = math.pi / 4, 0.2, 10
+
+
+class Grid:
+    """Over a simulator's first joints, or else the first values of the observation."""
+
+    def __init__(self, spaces: Spaces, simulator: Simulator | None) -> None:
+        self._spaces, self._simulator = spaces, simulator
+        self._axes: list[Callable[[np.ndarray], int]] = []
+        start = 0
+        for path, leaf in leaves(spaces.observation):
+            size = gym_spaces.flatdim(leaf)
+            if size and not spaces.is_pixel[start] and path != "['noise']":
+                self._axes += _axes(leaf, start)
+            start += size
+
+    def cell(self, observation: np.ndarray) -> Cell:
+        """Of the present state, whose flat observation is given."""
+        if self._simulator:
+            position = self._simulator.physics.data.qpos
+            return tuple(
+                round(position[place] / _ANGLE) % 8 if is_angle else round(position[place] / _LENGTH)
+                for place, is_angle in self._simulator.joints[:_COORDINATES]
+            )
+        if self._axes:
+            return tuple(axis(observation) for axis in self._axes[:_COORDINATES])
+        return tuple(int(band.mean() // 8) for band in np.array_split(self._spaces.split(observation)[1], _COORDINATES))
+
+
+def _axes(leaf: Any, start: int) -> list[Callable[[np.ndarray], int]]:
+    def chosen(first: int, options: int) -> Callable[[np.ndarray], int]:
+        return lambda flat: int(flat[first : first + options].argmax())
+
+    def binned(place: int, low: float, high: float) -> Callable[[np.ndarray], int]:
+        if 0 < high - low < 1e6:
+            return lambda flat: min(int((flat[place] - low) / (high - low) * _BINS), _BINS - 1)
+        return lambda flat: round(2 * math.asinh(flat[place]))
+
+    if isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
+        sizes = np.ravel(leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec)
+        return [chosen(start + end - size, size) for size, end in zip(sizes, sizes.cumsum(), strict=True)]
+    box: Any = gym_spaces.flatten_space(leaf)
+    bounds = zip(box.low[:_COORDINATES], box.high[:_COORDINATES], strict=True)
+    return [binned(start + index, float(low), float(high)) for index, (low, high) in enumerate(bounds)]
+
+
+class FirstVisits:
+    """When each cell was first reached. `cell_of` replaces the grid: it maps an observation to its cell."""
+
+    def __init__(self, cell_of: CellOf | None = None) -> None:
+        self._cell_of = cell_of
+        self._first: dict[Hashable, int] = {}
+
+    def add(self, episode: Episode) -> None:
+        cells = _own_cells(episode, self._cell_of) if self._cell_of else list(map(tuple, episode.cells.tolist()))
+        for cell, clock in dict(zip(cells[::-1], episode.clock[::-1].tolist(), strict=True)).items():
+            self._first[cell] = min(clock, self._first.get(cell, clock))
+
+    def clocks(self) -> np.ndarray:
+        """The run's step count at each first visit, in order."""
+        return np.sort(np.array(list(self._first.values()), int))
+
+
+def _own_cells(episode: Episode, cell_of: CellOf) -> list[Hashable]:
+    try:
+        return [tuple(np.ravel(cell_of(observation)).tolist()) for observation in episode.observations[1:]]  # type: ignore[call-overload]
+    except Exception as error:
+        raise UserError(
+            f"The coverage function, given an observation, raised {type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+from functools import partial
+
+import minari
+import mlflow
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple, flatten
+
+import worldmodel as wm
+from tests.environments import Anything, Slider, near
+from worldmodel.cli import main
+
+WITHOUT_US = """
+import json, sys
+sys.modules.update(dict.fromkeys(["worldmodel", "planners", "tasks", "gymnasium", "einops"]))
+import numpy as np, torch
+path, uri, observations = json.load(sys.stdin)
+files = {"about.json": ""}
+program, about = torch.export.load(path, extra_files=files).module(), json.loads(files["about.json"])
+import mlflow
+model = mlflow.pyfunc.load_model(uri)
+state, carried, actions = torch.zeros(1, about["state_size"]), np.zeros((1, about["state_size"]), np.float32), []
+for observation in observations:
+    action, state = program(torch.tensor([observation]), state)
+    answer = model.predict({"observation": np.float32([observation]), "state": carried})
+    carried = answer["state"]
+    actions.append([action[0].tolist(), answer["action"][0].tolist()])
+print(json.dumps(actions))
+"""
+
+
+def test_exported_policies_act_alike_in_a_process_without_this_project(cartpole, capsys):
+    run = wm.load(cartpole)
+    policy, episode, state, actions = run.adapt("swingup"), next(run.episodes()), None, []
+    for observation in episode.observations[:30]:
+        action, state = policy.act(observation, state)
+        actions.append([action, action])
+    results = []
+    for flags in ([], ["--format", "mlflow", "--reward", "swingup"]):
+        assert main(["export", str(cartpole), "--json", *flags]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    request = json.dumps([results[0]["path"], results[1]["model_uri"], episode.flat_observations[:30].tolist()])
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US], input=request, text=True)
+    np.testing.assert_allclose(json.loads(printed), actions, atol=1e-5)
+    assert np.ptp(actions) > 0.01
+    assert mlflow.register_model(results[1]["model_uri"], "swingup").version == 1
+
+
+def test_minari_reads_the_export_and_a_model_is_fitted_to_it(slider, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    slider.export_minari(tmp_path / "slider-v0", near(1))
+    dataset = minari.load_dataset("slider-v0")
+    for theirs, ours, rewards in zip(dataset, slider.episodes(), slider.relabel(near(1)), strict=True):
+        np.testing.assert_equal(
+            (theirs.observations, theirs.actions, theirs.rewards), (ours.observations, ours.actions, rewards)
+        )
+        assert (theirs.truncations.nonzero()[0].tolist(), theirs.terminations.any()) == ([19], False)
+
+    run = wm.import_minari(
+        "slider-v0", out=tmp_path / "run", preset="tiny", adapt={"updates": 150, "reward_updates": 200}
+    )
+    assert run.adapt(near(-1)).label == "offline"
+    assert wm.load(run.path, env=Slider).policy(near(-1)).evaluate().mean > -8  # random actions earn -20
+
+
+def test_nested_spaces_and_pictures_go_there_and_back(tmp_path):
+    observations = Dict([("z", Discrete(3, start=1)), ("eye", Box(0, 255, (32, 32, 3), np.uint8))])
+    actions = Tuple([MultiBinary(2), Box(0, 9, (2,))])
+    run = wm.explore(partial(Anything, observations, actions), out=tmp_path / "run", preset="tiny", steps=30)
+    again = wm.import_minari(run.export_minari(), out=tmp_path / "again", preset="tiny", adapt={"reward_updates": 1})
+    for ours, theirs in zip(run.episodes(), again.episodes(), strict=True):
+        np.testing.assert_array_equal(theirs.flat_observations, ours.flat_observations)
+        np.testing.assert_allclose(flatten(actions, theirs.actions[-1]), flatten(actions, ours.actions[-1]), atol=1e-5)
+
+
+def test_an_export_replaces_only_an_earlier_one(cartpole, tmp_path):
+    run = wm.load(cartpole)
+    assert run.export_minari(tmp_path / "a-v0") == run.export_minari(tmp_path / "a-v0", "balance")
+    (tmp_path / "b-v0").mkdir()
+    (tmp_path / "b-v0/thesis.tex").touch()
+    with pytest.raises(wm.UserError, match="not an earlier export"):
+        run.export_minari(tmp_path / "b-v0")

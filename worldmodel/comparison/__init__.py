@@ -1,0 +1,1 @@
+"""Many explorations side by side: running them, and comparing what they found."""

@@ -1,0 +1,1 @@
+"""Policies and experience in other tools' formats."""

@@ -1,0 +1,70 @@
+"""Exploring with no world model, as a LightningModule: one environment, and a planner that sees each step at once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+from torch import Tensor
+
+from tasks.batch import episode_seed
+from tasks.errors import UserError
+from worldmodel.experiment.explorer_module import ExplorerModule, Plan
+from worldmodel.experiment.ledger import Ledger
+from worldmodel.nn.optimiser import Soap
+from worldmodel.nn.team import Team
+
+_SEED_STREAM = 0
+
+
+class OnlineExploration(ExplorerModule):
+    """A training step is one episode. It runs on the CPU: its networks are too small to repay a GPU."""
+
+    def __init__(self, plan: Plan, device: torch.device, team: Team) -> None:
+        super().__init__(plan, torch.device("cpu"), team)
+        assert plan.config.learner != "auto"
+        self.planner = plan.explorer.online[plan.config.learner](plan.config.brief(plan.spaces))
+        self._seen: defaultdict[str, list[float]] = defaultdict(list)
+
+    @property
+    def updates(self) -> int:
+        return self.planner.updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self.planner.updates = count
+
+    def training_step(self, batch: int) -> None:
+        recorder, planner, ledger, config = self._recorder, self.planner, self.ledger, self.config
+        start = planner.begin(episode_seed(config.seed, _SEED_STREAM, 0, ledger.rounds))
+        observation = recorder.reset(start.seed, 0, ledger.rounds, start.snapshot)
+        episode, left, rewarded = None, config.steps - ledger.steps, bool(config.task_weight)
+        while episode is None and left > 0 and (action := planner.act(observation)) is not None:
+            outcome = recorder.step(action)
+            if rewarded and not math.isfinite(outcome.reward):
+                raise UserError(f"The environment's reward was {outcome.reward}, and task_weight uses it.")
+            planner.watch(observation, action, outcome, recorder.snapshot)
+            observation, episode, left = outcome.observation, outcome.episode, left - outcome.steps
+        episode = episode or recorder.so_far()
+        episode.clock[:] += ledger.steps
+        ledger.steps += episode.steps
+        ledger.actions += len(episode)
+        ledger.rounds += len(episode)
+        ledger.keep(episode, wait=True)
+        while planner.metrics:
+            name, value = planner.metrics.popitem()
+            self._seen[name].append(value)
+
+    @contextmanager
+    def collecting(self, saved: dict[str, Tensor]) -> Iterator[None]:
+        with closing(self.plan.recorder()()) as self._recorder:
+            self.ledger = Ledger(self.plan.folder, self.team, self.plan.exact)
+            yield
+
+    def take_metrics(self) -> dict[str, float]:
+        seen, self._seen = self._seen, defaultdict(list)
+        return {name: sum(values) / len(values) for name, values in seen.items()}
+
+    def configure_optimizers(self) -> list[Soap] | None:  # type: ignore[override]
+        return super().configure_optimizers() or None

@@ -1,0 +1,61 @@
+"""The encoder and the decoder: a perceptron for the vector, and convolutions for each picture."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from tasks.spaces import Spaces
+from worldmodel.nn.convolution import PictureDecoder, PictureEncoder
+from worldmodel.nn.layers import MLP
+
+
+class Encoder(nn.Module):
+    """Standardised flat observations [..., O] to embeddings [..., E]."""
+
+    def __init__(self, spaces: Spaces, units: int, depth: int, embedding: int) -> None:
+        super().__init__()
+        self._sizes = segment_sizes(spaces)
+        self.pictures = nn.ModuleList(PictureEncoder(picture, depth) for picture in spaces.pictures)
+        self.joint = MLP(spaces.vector_size + sum(each.size for each in self.pictures), units, 1, embedding)  # type: ignore[misc]
+
+    def forward(self, standard: Tensor) -> Tensor:
+        if self.pictures:
+            parts = list(standard.split(self._sizes, -1))
+            parts[1::2] = [encoder(pixels) for encoder, pixels in zip(self.pictures, parts[1::2], strict=True)]
+            standard = torch.cat(parts, -1)
+        embedding: Tensor = self.joint(standard)
+        return embedding
+
+
+class Decoder(nn.Module):
+    """Latent states [..., F] to standardised flat observations [..., O]."""
+
+    def __init__(self, spaces: Spaces, units: int, depth: int, latent: int) -> None:
+        super().__init__()
+        self._sizes = segment_sizes(spaces)
+        self.vector = MLP(latent, units, 1, spaces.vector_size) if spaces.vector_size else None
+        self.pictures = nn.ModuleList(PictureDecoder(picture, depth, latent) for picture in spaces.pictures)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        vector: Tensor = self.vector(latent) if self.vector else latent[..., :0]
+        if not self.pictures:
+            return vector
+        first, *later = vector.split(self._sizes[::2], -1)
+        pairs = ((decoder(latent), part) for decoder, part in zip(self.pictures, later, strict=True))
+        return torch.cat([first, *(part for pair in pairs for part in pair)], -1)
+
+
+def segment_sizes(spaces: Spaces) -> list[int]:
+    """A flat observation is some of the vector, a picture, more of the vector, and so on. Parts may be empty."""
+    edges = [0, *(edge for each in spaces.pictures for edge in (each.start, each.place.stop)), spaces.observation_size]
+    return [end - start for start, end in pairwise(edges)]
+
+
+def pooled(values: Tensor, sizes: list[int]) -> Tensor:
+    """Values [O], with each picture's replaced by their mean."""
+    if len(sizes) == 1:
+        return values
+    parts = list(values.split(sizes))
+    parts[1::2] = [part.mean().expand_as(part) for part in parts[1::2]]
+    return torch.cat(parts)

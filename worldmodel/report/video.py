@@ -1,0 +1,44 @@
+"""Short animations, as GIFs: they play in any browser, notebook or MLflow page."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from worldmodel.replay.files import write_atomically
+
+_SECONDS_A_FRAME = 0.05
+
+
+@dataclass(frozen=True, repr=False)
+class Video:
+    gif: bytes
+    path: Path | None = None
+
+    @classmethod
+    def of(cls, frames: Sequence[np.ndarray], seconds: float = _SECONDS_A_FRAME) -> "Video":
+        """From uint8 frames [height, width, 3]. One palette serves all, so that still parts take no room."""
+        samples = Image.fromarray(np.concatenate(frames[:: max(len(frames) // 8, 1)]))
+        palette = samples.quantize(96, Image.Quantize.MAXCOVERAGE)  # by range, or the sky would take every colour
+        first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+        buffer = io.BytesIO()
+        first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 * seconds, loop=0)
+        return cls(buffer.getvalue())
+
+    def save(self, path: str | Path) -> "Video":
+        write_atomically(Path(path), self.gif)
+        return replace(self, path=Path(path))
+
+    @property
+    def uri(self) -> str:
+        return f"data:image/gif;base64,{base64.b64encode(self.gif).decode()}"
+
+    def __repr__(self) -> str:
+        return f"Video({self.path or f'{len(self.gif)} bytes'})"
+
+    def _repr_html_(self) -> str:
+        return f'<img src="{self.uri}" alt="video">'
