@@ -11,16 +11,20 @@ _MEMBERS, _UNITS = 5, 64
 
 
 class Disagreement(Objective):
-    """Of the world model's own ensemble."""
+    """Of the world model's own ensemble, over the noise that the model expects in that step.
+
+    Violent motion is hard to predict however much of it has been seen. The spread alone would seek ever more of it.
+    """
 
     reads = "latent"
 
     def __init__(self, model: WorldModel) -> None:
         super().__init__(Sizes(model.latent_size, model.action_size))
-        self._spread = model.ensemble.disagreement  # a method, so that the weights stay the model's
+        # Methods, so that the weights stay the model's.
+        self._spread, self._noise = model.ensemble.disagreement, model.rssm.expected_noise
 
     def score(self, transitions: Transitions) -> Tensor:
-        return self._spread(transitions.state, transitions.action)
+        return self._spread(transitions.state, transitions.action) / self._noise(transitions.next_state)
 
 
 class FeatureDisagreement(Objective):

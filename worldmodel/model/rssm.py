@@ -29,6 +29,10 @@ class RSSM(nn.Module):
         """p(z[t] | h[t])."""
         return _gaussian(self.prior_head(h))
 
+    def expected_noise(self, latent: Tensor) -> Tensor:
+        """The mean deviation of the prior that this state's z was drawn from."""
+        return self.prior(latent[..., : self.recurrent]).deviation.mean(-1)
+
     def posterior(self, h: Tensor, embedding: Tensor) -> Gaussian:
         """q(z[t] | h[t], e[t])."""
         return _gaussian(self.posterior_head(torch.cat([h, embedding], -1)))
