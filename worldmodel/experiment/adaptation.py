@@ -25,7 +25,7 @@ from tasks.rewards import Reward
 from worldmodel.experiment import few_shot, forecast
 from worldmodel.experiment.bookmark import Bookmark
 from worldmodel.experiment.experience import Experience, encode
-from worldmodel.experiment.interruption import deferred_signals
+from worldmodel.experiment.interruption import Interrupted, deferred_signals
 from worldmodel.experiment.site import Site
 from worldmodel.experiment.task_learner import TaskLearner
 from worldmodel.model.world import WorldModel
@@ -91,7 +91,10 @@ class Adaptation:
             finished = [self._finish(member, learner, experience, error) for member, error in enumerate(errors)]
             published = [folder.publish(self._site.folder) for folder in finished]
             shutil.rmtree(self._work)
-            return published
+        if self._interruption.number:
+            say("Stopped, with the policies stored. `worldmodel evaluate` measures them.")
+            raise Interrupted(self._interruption.number)
+        return published
 
     def _digest(self) -> str:
         """The same for the same request, so that it finds what it left unfinished."""

@@ -70,7 +70,7 @@ class FewShot:
 
     def _learn(self, before: int, updates: int) -> None:
         config, learner = self._config, self._learner
-        roomy = config.override({"steps": sum(episode.steps for episode in self._store.read())})
+        roomy = config.override({"steps": 2 * sum(episode.steps for episode in self._store.read())})
         new = filled_replay(self._store.read(), self._model, roomy, self._run)[0]
         for done in track(range(updates), "Fine-tuning the model", updates):
             self._trainer.learn_offline(_mixed_batch(self._old, new, config), before + done + 1)

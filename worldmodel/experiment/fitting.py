@@ -43,7 +43,7 @@ def filled_replay(
     episodes: Iterable[Episode], model: WorldModel, config: Config, folder: RunFolder
 ) -> tuple[Replay, int]:
     """With the number of actions that it was given. Pictures go to disk, from where the system caches what fits."""
-    replay, actions = Replay(config.replay_rows(), model.spaces, model.device, folder.adaptations), 0
+    replay, actions = Replay(config.replay_rows(model.spaces), model.spaces, model.device, folder.adaptations), 0
     for episode in episodes:
         replay.add_episode(episode)
         actions += len(episode)

@@ -27,7 +27,7 @@ def import_minari(
     if not source.source.total_steps:
         raise UserError(f"The dataset {source.name} has no steps.")
     chosen = from_preset(preset).override({"action_repeat": source.action_repeat}).override(read_settings(config))
-    facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps)}
+    facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
     entries: dict[str, Any] = {"env": f"minari:{source.name}", "spaces": source.spaces.describe(), "preset": preset}
     entries |= {"config": chosen.override(settings).override(facts).flat(), "env_kwargs": {}, "episode_steps": None}
     if folder.holds_run() and not entries.items() <= folder.manifest.items():

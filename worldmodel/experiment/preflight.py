@@ -81,7 +81,7 @@ def check_room(found: Found, config: Config, folder: RunFolder, steps_done: int)
     action = spaces.pixel_size + 4 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)
     episode = min(found.episode_steps or config.collect.episode_limit, config.collect.episode_limit) / repeat
     under_way = 3 * min(config.collect.envs * episode if modelled else episode, config.steps / repeat) * action
-    rows = min(config.replay_rows(), config.steps / repeat * (1 + 1 / episode)) * modelled
+    rows = config.replay_rows(spaces) * modelled
     working = modelled * config.train.batch * config.train.length * spaces.observation_size * _BYTES_A_BATCH_VALUE
     memory = _BASE_MEMORY + under_way + working + rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
     pixels, free = rows * spaces.pixel_size, (config.compute.memory or _free_memory()) / config.devices

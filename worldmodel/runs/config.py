@@ -109,9 +109,13 @@ class Config:
         pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.picture_depth
         return max(self.actor.product_size(), pixels) if self.learner == "imagination" else 0
 
-    def replay_rows(self) -> int:
-        """An action adds one row, and another if it ends an episode."""
-        return min(self.collect.capacity, 2 * (self.steps + self.collect.envs))
+    def replay_rows(self, spaces: Spaces) -> int:
+        """An action adds one row, and another if it ends an episode.
+
+        Pictures are too large to leave room for the worst case, so with very short episodes their oldest drop out.
+        """
+        rows = int(1.25 * self.steps / (self.action_repeat or 1)) if spaces.pictures else 2 * self.steps
+        return min(self.collect.capacity, rows + 2 * self.collect.envs)
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted name."""

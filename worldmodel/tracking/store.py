@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 from urllib.parse import quote, urlsplit
@@ -47,9 +48,9 @@ def without_credentials(uri: str) -> str:
     return urlsplit(f"{scheme}://{rest.rpartition('@')[2]}")._replace(query="").geturl()
 
 
-def store_lock(runs: Path) -> filelock.BaseFileLock:
+def store_lock(runs: Path) -> AbstractContextManager[object]:
     """Runs that start together must not create the database, an experiment or a group twice."""
-    return filelock.FileLock(runs / f"{STORE}.lock")
+    return filelock.FileLock(runs / f"{STORE}.lock") if os.access(runs, os.W_OK) else nullcontext()
 
 
 def connect(uri: str, runs: Path) -> "MlflowClient":
