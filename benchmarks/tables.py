@@ -75,7 +75,7 @@ def forecast_figure(rows):
     axes.axline((0, 0), slope=1, color="0.8", zorder=0)
     for explorer, marker in (("disagreement", "o"), ("random", "x")):
         points = [(float(row["forecast"]), float(row["mean"])) for row in rows if row["explorer"] == explorer]
-        axes.scatter(*zip(*points, strict=True), marker=marker, s=22, label=f"{explorer} explorer")
+        axes.scatter([x for x, _ in points], [y for _, y in points], marker=marker, s=22, label=f"{explorer} explorer")
     axes.set(xlabel="Forecast return", ylabel="Real return", aspect="equal")
     axes.legend(frameon=False)
     figure.savefig(DOCS / "forecast.png", dpi=110)
@@ -114,9 +114,10 @@ def main():
     others = sorted({(row["domain"], row["task"]) for row in final} - set(BENCHMARK))
     sections = {
         "suite": table(final, BENCHMARK, {"Mean of the fifteen": FIFTEEN}, published()),
+        "short": table([row for row in rows if row["steps"] == "200000"], BENCHMARK[:4], {"Mean": BENCHMARK[:4]}, {}),
         "own": table(final, others, {"Mean": others}, {}) if others else "Not measured.",
         "curves": curves_figure(rows, published()),
-        "forecast": forecast_figure(final),
+        "forecast": forecast_figure(rows),
     }
     text = page.read_text()
     for name, body in sections.items():

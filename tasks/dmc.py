@@ -41,7 +41,7 @@ class SuiteEnv(ControlEnv):
     """One suite task. These keep no state outside the simulator, so they can be snapshotted."""
 
     def __init__(self, domain: str, task: str, **task_kwargs: Any) -> None:
-        self.domain, self.task_name = domain, task
+        self.domain = domain
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # cheetah's model uses a deprecated attribute
             logging.getLogger("absl").addFilter(_not_about_total_mass)

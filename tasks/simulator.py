@@ -51,7 +51,7 @@ class Simulator:
         """[height, width, 3]. Without shadows and reflections, which are most of the cost in software."""
         rendering.prepare()
         visual = self._model.vis
-        visual.quality.offsamples = visual.quality.shadowsize = 0
+        visual.quality.shadowsize = 0
         visual.global_.offheight = max(visual.global_.offheight, height)
         visual.global_.offwidth = max(visual.global_.offwidth, width)
         chosen, plain = self._camera_number(camera), {"shadow": False, "reflection": False}

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from tasks.episodes import Episode
     from tasks.errors import RunError, UserError
     from tasks.extra_rewards import tolerance
-    from worldmodel.comparison.compare import Comparison, compare
+    from worldmodel.comparison.compare import compare
+    from worldmodel.comparison.findings import Comparison
     from worldmodel.experiment.evaluation import Evaluation
     from worldmodel.experiment.forecast import Forecast
     from worldmodel.experiment.importing import import_minari
@@ -46,7 +47,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 # Imported on first use, so that `worldmodel --help` does not wait for torch.
 _HOMES = {
-    "Comparison": "worldmodel.comparison.compare",
+    "Comparison": "worldmodel.comparison.findings",
     "Episode": "tasks.episodes",
     "Evaluation": "worldmodel.experiment.evaluation",
     "Forecast": "worldmodel.experiment.forecast",

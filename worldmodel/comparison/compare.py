@@ -1,14 +1,9 @@
 """`compare`: explorers × seeds, in one environment or several."""
 
-import base64
-import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from planners import suitability
 from tasks import rewards as task_rewards
@@ -19,46 +14,12 @@ from tasks.rewards import RewardLike
 from tasks.user_code import load_object
 from tasks.workers import available_cores
 from worldmodel.comparison import pools
+from worldmodel.comparison.findings import RECORD, Comparison, describe, file_name, log
 from worldmodel.comparison.jobs import Job, Result
-from worldmodel.comparison.statistics import interquartile_mean, summarise
-from worldmodel.experiment.site import Site
-from worldmodel.experiment.survey import survey_random
 from worldmodel.progress import track
 from worldmodel.quantities import checked_count
-from worldmodel.replay.files import write_atomically
-from worldmodel.report import figures
-from worldmodel.report.comparison_table import table_rows
-from worldmodel.report.notebook import rows_table
 from worldmodel.runs.config import flatten, read_settings
 from worldmodel.runs.folder import MANIFEST, read_json, write_json
-from worldmodel.tracking.mirror import Mirror
-from worldmodel.tracking.store import tracking_uri, without_credentials
-from worldmodel.tracking.tracker import Courier
-
-_RECORD = "comparison.json"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`results` is what `--json` prints: for each environment, each explorer's figures."""
-
-    path: Path
-    results: dict[str, Any]
-
-    @property
-    def explorers(self) -> dict[str, Any]:
-        """Those of the first environment."""
-        return dict(self.results["explorers"])
-
-    def _repr_html_(self) -> str:
-        parts = []
-        for each in self.results["environments"].values():
-            images = (base64.b64encode(Path(figure).read_bytes()).decode() for figure in each["figures"])
-            parts += [
-                rows_table(table_rows(each["explorers"])),
-                *(f'<img src="data:image/png;base64,{i}">' for i in images),
-            ]
-        return "".join(parts)
 
 
 def compare(
@@ -92,14 +53,14 @@ def compare(
     )
     if processes > 1 or ray:
         given = {"compute.threads": 1, "compute.workers": 0} | given
-    record = read_json(folder / _RECORD) if (folder / _RECORD).exists() else {"id": uuid.uuid4().hex}
+    record = read_json(folder / RECORD) if (folder / RECORD).exists() else {"id": uuid.uuid4().hex}
     rewards, group = _listed(reward), {"id": record["id"], "name": f"compare {folder.name}"}
     cell = load_object(coverage) if isinstance(coverage, str) else coverage
     work = {
         (env_name, name, seed): Job(
             each,
             env_kwargs,
-            folder / _file_name(f"{env_name}-{name}-{seed}"),
+            folder / file_name(f"{env_name}-{name}-{seed}"),
             preset,
             given | {"explorer": explorer, "seed": seed},
             rewards,
@@ -111,15 +72,15 @@ def compare(
         for seed in numbers
     }
     on_gpu = _check(work, first)
-    write_json(folder / _RECORD, record)
+    write_json(folder / RECORD, record)
 
     results, found = _do_all(work, processes, ray, on_gpu), {}
     for env_name in envs:
         own = {name: [results[env_name, name, seed] for seed in numbers] for name in named}
-        found[env_name] = _describe(env_name, own, work[env_name, next(iter(named)), first], folder)
+        found[env_name] = describe(env_name, own, work[env_name, next(iter(named)), first], folder)
     summary = next(iter(found.values())) | {"path": str(folder), "seeds": list(numbers), "environments": found}
-    write_json(folder / _RECORD, summary | {"id": record["id"]})
-    return Comparison(folder, summary | {"mlflow": _log(folder, group, found)})
+    write_json(folder / RECORD, summary | {"id": record["id"]})
+    return Comparison(folder, summary | {"mlflow": log(folder, group, found)})
 
 
 def _listed(given: Any) -> list[Any]:
@@ -136,10 +97,6 @@ def _by_name(given: Any, name_of: Any, kind: str) -> dict[str, Any]:
     if not named or len(named) < len(items):
         raise UserError(f"Name at least one {kind}, and none twice.")
     return named
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"[^\w.-]", "_", text.removeprefix("dmc/"))
 
 
 def _check(work: dict[tuple[str, str, int], Job], seed: int) -> bool:
@@ -170,45 +127,3 @@ def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool)
             f"{len(failed)} of {len(jobs)} runs failed, and the others are kept. {jobs[number].out.name}: {error}"
         )
     return {keys[number]: each for number, each in results.items() if isinstance(each, Result)}
-
-
-def _describe(env_name: str, results: dict[str, list[Result]], job: Job, folder: Path) -> dict[str, Any]:
-    steps = max(each.survey.steps for own in results.values() for each in own)
-    random = (
-        results["random"][0].survey
-        if "random" in results
-        else survey_random(Site(job.out, job.env), steps, job.coverage)
-    )
-    explorers = {name: summarise(own, random) for name, own in results.items()}
-    grid, coverage, solved = np.linspace(0, steps, 200), [], []
-    episodes = np.arange(1 + max(len(each.survey.returns) for own in results.values() for each in own))
-    for name, own in results.items():
-        cells = np.stack([each.survey.coverage_at(grid) for each in own])
-        coverage.append(figures.Line(name, grid, interquartile_mean(cells), *np.percentile(cells, [25, 75], axis=0)))
-        firsts = [[each.survey.first_success or np.inf] for each in own]
-        solved.append(figures.Line(name, episodes, (episodes >= firsts).mean(0)))
-    charts = {
-        "coverage": figures.panels({"Cells reached (interquartile mean and range)": coverage}, "Simulator steps"),
-        "success": figures.panels({"Share of seeds that have succeeded": solved}, "Episodes"),
-    }
-    paths = {folder / _file_name(f"{env_name}-{name}.png"): chart for name, chart in charts.items()}
-    for path, chart in paths.items():
-        write_atomically(path, chart)
-    return {"env": env_name, "explorers": explorers, "figures": list(map(str, paths))}
-
-
-def _log(folder: Path, group: dict[str, str], found: dict[str, Any]) -> dict[str, str | None]:
-    """The runs of each environment are nested in one run of its experiment, which gets the results."""
-    run_ids = []
-    for env_name, each in found.items():
-
-        def deliver(mirror: Mirror, files: tuple[str, ...] = (*each["figures"], str(folder / _RECORD))) -> None:
-            run_id = mirror.group(group)
-            for file in files:
-                mirror.client.log_artifact(run_id, file)
-            mirror.client.set_terminated(run_id)
-            run_ids.append(run_id)
-
-        with Courier(folder, env_name.__str__, deliver):
-            pass
-    return {"tracking_uri": without_credentials(tracking_uri(folder)), "run_id": run_ids[0] if run_ids else None}

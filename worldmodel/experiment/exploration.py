@@ -31,7 +31,9 @@ class Exploration(ExplorerModule):
         assert plan.explorer.imagination
         self.explorer = plan.explorer.imagination(config.brief(plan.spaces), following)
         self.agent = Agent(following, self.explorer)
-        self.replay = Replay(config.replay_rows(plan.spaces), plan.spaces, device, plan.folder.path if plan.spill else None)
+        self.replay = Replay(
+            config.replay_rows(plan.spaces), plan.spaces, device, plan.folder.path if plan.spill else None
+        )
         self._captured_update = Captured(
             self.update, device, self.explorer.on_device and not plan.spill and team.size == 1
         )

@@ -47,10 +47,11 @@ def forecast(
     low, high, deviation = rewards.min().item(), rewards.max().item(), rewards.std(correction=0).item()
     rewarded = int((rewards > (low + high) / 2).sum())
     returns = experience.episode.bincount(rewards)
+    terminates = bool(experience.terminal.any())
     expected = spread = None
     if learner.settings.updates:
         length = actions or int(experience.episode.bincount().max())
-        expected, spread = _imagine_episodes(model, learner, starts, length, (low, high))
+        expected, spread = _imagine_episodes(model, learner, starts, length, (low, high), terminates)
     return Forecast(
         expected_return=expected,
         best_explored_return=returns.max().item(),
@@ -58,12 +59,12 @@ def forecast(
         rewarded_share=rewarded / len(rewards),
         reward_error=reward_error / deviation if reward_error is not None and high > low else None,
         disagreement=spread / experience.spread if spread is not None else None,
-        warning=_warning(low, high, rewarded, terminates=bool(experience.terminal.any())),
+        warning=_warning(low, high, rewarded, terminates),
     )
 
 
 def _imagine_episodes(
-    model: WorldModel, learner: TaskLearner, latent: Tensor, length: int, seen: tuple[float, float]
+    model: WorldModel, learner: TaskLearner, latent: Tensor, length: int, seen: tuple[float, float], terminates: bool
 ) -> tuple[float, float]:
     """The mean return and mean disagreement. Past the longest rollout, its last reward is carried on."""
     alive, rewards, spreads, weights = latent.new_ones(len(latent)), [], [], []
@@ -75,7 +76,8 @@ def _imagine_episodes(
         )
         rewards.append((alive * learner.reward.predict(latent.unsqueeze(0))[0].clamp(*seen)).mean())
         weights.append(alive.mean())
-        alive = alive * (model.continues(latent) > 0.5)
+        if terminates:  # elsewhere the head's small doubts would add up over a long episode
+            alive = alive * model.continues(latent)
     total = torch.stack(rewards).sum() + rewards[-1] * (length - len(rewards))
     return total.item(), (torch.stack(spreads).sum() / torch.stack(weights).sum()).item()
 

@@ -1,9 +1,8 @@
-"""The check before training: what the environment is, what the run will need, and whether that is here."""
+"""The check before training: what the run will need, and whether that is here."""
 
 import math
 import shutil
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -11,67 +10,22 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from tasks import environments
-from tasks.control import ControlEnv
-from tasks.environments import Environment
-from tasks.errors import UserError, described
-from tasks.simulator import simulator_of
+from tasks.errors import UserError
 from tasks.spaces import Spaces
-from tasks.views import Env, Pixels, can_snapshot
+from worldmodel.experiment.probe import Found
 from worldmodel.model.senses import Encoder
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
 
-LONGEST_VECTOR = 4096
 _BASE_MEMORY, _BYTES_A_BATCH_VALUE = 1_500_000_000, 48
 _CPU_FLOPS, _SECONDS_AN_UPDATE = 40e9, 0.02
 """One laptop core's pace on products of this size, and what else an update costs."""
-
-
-class Found(NamedTuple):
-    spaces: Spaces
-    episode_steps: int | None
-    """Its time limit, if it states one."""
-    action_repeat: int
-    can_snapshot: bool
-    simulator_state: int
-    render_seconds: float
 
 
 class Needs(NamedTuple):
     memory: int
     disk: int
     spill: bool
-
-
-def probe(environment: Environment) -> Found:
-    """Make the environment and reset it. It is not stepped."""
-    with closing(environment.make()) as env:
-        spaces, simulator = environments.spaces_of(env), simulator_of(env)
-        for size, what in ((spaces.vector_size, "observation"), (spaces.action_size, "action")):
-            if size > LONGEST_VECTOR:
-                raise UserError(
-                    f"{environment.name}'s {what} flattens to {size:,} values, and the limit is {LONGEST_VECTOR:,}. "
-                    "Give pictures as a uint8 Box from 0 to 255, and a large Discrete as a MultiDiscrete."
-                )
-        if not spaces.observation_size:
-            raise UserError(f"{environment.name}'s observation space, {spaces.observation}, is empty.")
-        observation = _first_observation(env, environment.name)
-        if problem := spaces.not_finite(spaces.flatten(observation)):
-            raise UserError(f"{environment.name} gave {problem} at step 0 of an episode.")
-        began = time.perf_counter()
-        if isinstance(env, Pixels):
-            env.show(None)
-        limit = env.unwrapped.step_limit if isinstance(env.unwrapped, ControlEnv) else math.inf
-        limit = (env.spec and env.spec.max_episode_steps) or getattr(env.unwrapped, "horizon", limit)
-        return Found(
-            spaces,
-            round(limit) if isinstance(limit, int | float) and math.isfinite(limit) else None,
-            environments.default_action_repeat(env),
-            can_snapshot(env),
-            simulator.state.size if simulator else 0,
-            time.perf_counter() - began,
-        )
 
 
 def check_room(found: Found, config: Config, folder: RunFolder, steps_done: int) -> Needs:
@@ -124,18 +78,6 @@ def summary(name: str, found: Found, config: Config, needs: Needs, steps_done: i
         rounded = timedelta(minutes=math.ceil(seconds / config.devices / config.nodes / 60))
         lines.append(f"  time          roughly {rounded} on one core, and the environment's own")
     return "\n".join(lines)
-
-
-def _first_observation(env: Env, name: str) -> object:
-    try:
-        result = env.reset(seed=0)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{name}'s reset(seed=0) raised {described(error)}") from error
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise UserError(f"{name}'s reset must return (observation, info), as in Gymnasium.")
-    return result[0]
 
 
 def _update_seconds(spaces: Spaces, config: Config) -> float:

@@ -11,6 +11,7 @@ from tasks.environments import Factory
 from tasks.errors import UserError
 from worldmodel.experiment import preflight
 from worldmodel.experiment.explorer_module import Plan
+from worldmodel.experiment.probe import Found, probe
 from worldmodel.runs.config import (
     ADAPTATION_SECTIONS,
     Config,
@@ -55,7 +56,7 @@ def prepare(env: str | Factory, kwargs: Any, folder: RunFolder, choice: Choice) 
     resumes, config = folder.holds_run(), choice.config
     kwargs = folder.manifest["env_kwargs"] if resumes and kwargs is None else environments.checked_kwargs(kwargs)
     environment = environments.resolve(env, kwargs, config.view())
-    found = preflight.probe(environment)
+    found = probe(environment)
     learner = suitability.choose_learner(
         config.explorer, choice.explorer, config.learner, found.spaces, found.can_snapshot
     )
@@ -74,7 +75,7 @@ def prepare(env: str | Factory, kwargs: Any, folder: RunFolder, choice: Choice) 
     return plan, entries, preflight.summary(environment.name, found, config, needs, done)
 
 
-def _fitted(config: Config, found: preflight.Found) -> dict[str, Any]:
+def _fitted(config: Config, found: Found) -> dict[str, Any]:
     """The defaults that follow from the environment and the learner."""
     settings: dict[str, Any] = {}
     if config.episodes:

@@ -18,7 +18,7 @@ from worldmodel.quantities import Length, Positive, Share, Size, Weight
 from worldmodel.replay.buffer import Batch
 
 Metrics = dict[str, Tensor]
-_TYPICAL_FEATURES, _PICTURE_FEATURES = 24, 96
+_TYPICAL_FEATURES, _PICTURE_FEATURES = 24, 32
 _ERROR_RATE = 0.02
 
 

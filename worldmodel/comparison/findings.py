@@ -1,0 +1,92 @@
+"""What a comparison found: as figures, as JSON, in a notebook and in MLflow."""
+
+import base64
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodel.comparison.jobs import Job, Result
+from worldmodel.comparison.statistics import interquartile_mean, summarise
+from worldmodel.experiment.site import Site
+from worldmodel.experiment.survey import survey_random
+from worldmodel.replay.files import write_atomically
+from worldmodel.report import figures
+from worldmodel.report.comparison_table import table_rows
+from worldmodel.report.notebook import rows_table
+from worldmodel.tracking.mirror import Mirror
+from worldmodel.tracking.store import tracking_uri, without_credentials
+from worldmodel.tracking.tracker import Courier
+
+RECORD = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`results` is what `--json` prints: for each environment, each explorer's figures."""
+
+    path: Path
+    results: dict[str, Any]
+
+    @property
+    def explorers(self) -> dict[str, Any]:
+        """Those of the first environment."""
+        return dict(self.results["explorers"])
+
+    def _repr_html_(self) -> str:
+        parts = []
+        for each in self.results["environments"].values():
+            images = (base64.b64encode(Path(figure).read_bytes()).decode() for figure in each["figures"])
+            parts += [
+                rows_table(table_rows(each["explorers"])),
+                *(f'<img src="data:image/png;base64,{i}">' for i in images),
+            ]
+        return "".join(parts)
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text.removeprefix("dmc/"))
+
+
+def describe(env_name: str, results: dict[str, list[Result]], job: Job, folder: Path) -> dict[str, Any]:
+    steps = max(each.survey.steps for own in results.values() for each in own)
+    random = (
+        results["random"][0].survey
+        if "random" in results
+        else survey_random(Site(job.out, job.env), steps, job.coverage)
+    )
+    explorers = {name: summarise(own, random) for name, own in results.items()}
+    grid, coverage, solved = np.linspace(0, steps, 200), [], []
+    episodes = np.arange(1 + max(len(each.survey.returns) for own in results.values() for each in own))
+    for name, own in results.items():
+        cells = np.stack([each.survey.coverage_at(grid) for each in own])
+        coverage.append(figures.Line(name, grid, interquartile_mean(cells), *np.percentile(cells, [25, 75], axis=0)))
+        firsts = [[each.survey.first_success or np.inf] for each in own]
+        solved.append(figures.Line(name, episodes, (episodes >= firsts).mean(0)))
+    charts = {
+        "coverage": figures.panels({"Cells reached (interquartile mean and range)": coverage}, "Simulator steps"),
+        "success": figures.panels({"Share of seeds that have succeeded": solved}, "Episodes"),
+    }
+    paths = {folder / file_name(f"{env_name}-{name}.png"): chart for name, chart in charts.items()}
+    for path, chart in paths.items():
+        write_atomically(path, chart)
+    return {"env": env_name, "explorers": explorers, "figures": list(map(str, paths))}
+
+
+def log(folder: Path, group: dict[str, str], found: dict[str, Any]) -> dict[str, str | None]:
+    """The runs of each environment are nested in one run of its experiment, which gets the results."""
+    run_ids = []
+    for env_name, each in found.items():
+
+        def deliver(mirror: Mirror, files: tuple[str, ...] = (*each["figures"], str(folder / RECORD))) -> None:
+            run_id = mirror.group(group)
+            for file in files:
+                mirror.client.log_artifact(run_id, file)
+            mirror.client.set_terminated(run_id)
+            run_ids.append(run_id)
+
+        with Courier(folder, env_name.__str__, deliver):
+            pass
+    return {"tracking_uri": without_credentials(tracking_uri(folder)), "run_id": run_ids[0] if run_ids else None}
