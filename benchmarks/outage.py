@@ -19,7 +19,7 @@ from provenance import provenance
 from worldmodel.runs.folder import RunFolder, mlflow_location
 from worldmodel.tracking.store import import_mlflow
 
-STEPS = 300_000
+STEPS = 200_000
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def main():
             timed(folder / "calm", port, STEPS)
             short = timed(folder / "short", port, 4000)
             disturbed = start(folder / "disturbed", port)
-            while len(RunFolder(folder / "disturbed").read_metrics()) < 12:
+            while len(RunFolder(folder / "disturbed").read_metrics()) < 8:
                 time.sleep(0.5)
         time.sleep(10)
         with server(folder, port):

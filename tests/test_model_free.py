@@ -92,7 +92,7 @@ def test_dqn_learns_a_short_chain(explore):
 
 @pytest.mark.parametrize(("explorer", "solves"), [("bootstrapped-dqn", True), ("rnd", True), ("dqn", False)])
 def test_deep_exploration(explore, explorer, solves):
-    assert bool(first_success(explore("chain-16", explorer, episodes=150, stop_at_success=True))) == solves
+    assert bool(first_success(explore("chain-16", explorer, episodes=400, stop_at_success=True))) == solves
 
 
 def test_bootstrapped_heads_have_their_own_priors_and_data_and_one_acts_for_an_episode():

@@ -23,9 +23,10 @@ UNSET = {name: value for name, value in os.environ.items() if name not in ("MUJO
 
 def test_pictures_are_learned_from(tmp_path):
     settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
-    run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=2800, explorer="random", **settings)
+    settings |= {"model": {"picture_depth": 16}}
+    run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=5600, explorer="random", **settings)
     policy = run.adapt("env")
-    assert policy.evaluate().mean > 14 > 6 > policy.random_baseline().mean
+    assert policy.evaluate().mean > 20 > 8 > policy.random_baseline().mean
 
     episode, model = next(run.episodes()), run.model
     predicted = model.decode(model.imagine(model.encode(episode)[2], [[1.0]] * 5))[-1].view(8, 16)

@@ -117,7 +117,7 @@ def test_the_whole_loop_solves_rewards_of_any_scale_that_were_not_named_at_launc
     def negative(observation, action, next_observation):
         return -1000 + 8 * near(1)(observation, action, next_observation)
 
-    policies = slider.adapt([tiny, negative])
+    policies = slider.adapt([tiny, negative], adapt={"updates": 400, "reward_updates": 400})
     for name, goal in (("tiny", -1), ("negative", 1)):
         env, state = Slider(), None
         observation, _ = env.reset(seed=0)
