@@ -23,14 +23,15 @@ UNSET = {name: value for name, value in os.environ.items() if name not in ("MUJO
 
 def test_pictures_are_learned_from(tmp_path):
     settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
-    settings |= {"model": {"picture_depth": 16}}
     run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=5600, explorer="random", **settings)
     policy = run.adapt("env")
     assert policy.evaluate().mean > 20 > 8 > policy.random_baseline().mean
 
     episode, model = next(run.episodes()), run.model
-    predicted = model.decode(model.imagine(model.encode(episode)[2], [[1.0]] * 5))[-1].view(8, 16)
-    assert predicted.mean(0).argmax() >= episode.observations[2].mean(0).argmax() + 2
+    frames = [model.decode(model.imagine(model.encode(episode)[2], [[push]] * 5))[-1] for push in (-1.0, 1.0)]
+    brightness = [frame.view(8, 16).mean(0).clamp(min=0) for frame in frames]
+    left, right = ((each * torch.arange(16)).sum() / each.sum() for each in brightness)
+    assert right - left > 2.5  # columns; so small a model smears the bar, which truly moves 7.5
 
 
 def test_a_replay_on_disk_changes_nothing(tmp_path, monkeypatch, capfd):
