@@ -21,7 +21,7 @@ from worldmodel.experiment.exploration import Exploration
 from worldmodel.experiment.explorer_module import Plan
 from worldmodel.nn.acceleration import accelerated
 from worldmodel.nn.team import Team
-from worldmodel.runs.config import from_preset
+from worldmodel.runs.presets import from_preset
 
 
 def resident_mb():

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tasks import rendering
 from tasks.workers import available_cores
-from worldmodel.runs.config import from_preset
+from worldmodel.runs.presets import from_preset
 
 ACTION_REPEAT = 2
 SHAPES = {

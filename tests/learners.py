@@ -9,7 +9,7 @@ from tasks.spaces import Spaces
 from worldmodel.experiment.exploration import Exploration
 from worldmodel.experiment.explorer_module import Plan
 from worldmodel.nn.team import Team
-from worldmodel.runs.config import from_preset
+from worldmodel.runs.presets import from_preset
 
 
 def exploration(device="cpu", noise=0.0, action_space=None, **settings):

@@ -7,7 +7,9 @@ import pytest
 from tests.conftest import needs_renderer
 from worldmodel.cli import main
 from worldmodel.experiment import filming
-from worldmodel.runs.config import Config, from_preset, read_settings
+from worldmodel.runs.config import Config
+from worldmodel.runs.presets import from_preset
+from worldmodel.runs.settings import read_settings
 
 REWARDS = """
 import math

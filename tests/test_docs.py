@@ -14,7 +14,7 @@ import pytest
 from tests.conftest import needs_renderer
 from worldmodel.cli import main
 from worldmodel.experiment import filming
-from worldmodel.runs import config
+from worldmodel.runs import presets
 
 ROOT = Path(__file__).parent.parent
 SMALLER = {
@@ -30,7 +30,7 @@ SMALLER = {
 def small(tmp_path, monkeypatch):
     needs_renderer()
     brief = {"collect.prefill": 300, "collect.episode_limit": 200, "adapt.updates": 2, "adapt.reward_updates": 4}
-    monkeypatch.setitem(config.PRESETS, config.default_preset(), config.PRESETS["tiny"] | brief)
+    monkeypatch.setitem(presets.PRESETS, presets.default_preset(), presets.PRESETS["tiny"] | brief)
     monkeypatch.setattr(filming, "_MOST_FRAMES", 3)
     monkeypatch.setattr("worldmodel.tracking.store.serve", lambda uri, port: {"url": uri})
     monkeypatch.chdir(tmp_path)

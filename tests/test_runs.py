@@ -12,8 +12,9 @@ from gymnasium.spaces import Box, Discrete
 
 import worldmodel as wm
 from tests.environments import Anything, Slider
-from worldmodel.runs.config import Config, read_settings
+from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
+from worldmodel.runs.settings import read_settings
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import os
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +19,11 @@ from worldmodel.tracking.store import without_credentials
 
 def history(run_id, name):
     return sorted(point.step for point in MlflowClient().get_metric_history(run_id, name))
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_mlflow_holds_the_exploration_and_its_adaptations(cartpole, tmp_path):
@@ -55,6 +63,24 @@ def test_work_goes_on_when_the_server_is_down_and_no_password_is_kept(tmp_path, 
     assert (run.info()["steps"], "The work goes on" in said) == (600, True)
     assert "secret" not in said + (run.path / "run.json").read_text()
     assert without_credentials("postgresql://me:secret@localhost/db?password=secret") == "postgresql://localhost/db"
+
+
+def test_the_ui_command_serves_a_store_and_a_password_for_it_is_shown_nowhere(tmp_path, monkeypatch, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "worldmodel", "ui", "--port", str(port)]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as server:
+        try:
+            while not listens(port):
+                assert server.poll() is None
+                time.sleep(0.2)
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{port}")
+            run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=1000)
+            assert history(run.info()["mlflow"]["run_id"], "updates") == [500, 1000]
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    assert "secret" not in "".join(capfd.readouterr())
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"secret" in file.read_bytes()]
 
 
 def test_a_silent_server_is_waited_for_once_and_all_is_delivered_later(tmp_path, monkeypatch):

@@ -14,12 +14,12 @@ from tasks.rewards import RewardLike
 from tasks.user_code import load_object
 from tasks.workers import available_cores
 from worldmodel.comparison import pools
-from worldmodel.comparison.findings import RECORD, Comparison, describe, file_name, log
+from worldmodel.comparison.findings import RECORD, Comparison, across_environments, describe, file_name, log
 from worldmodel.comparison.jobs import Job, Result
 from worldmodel.progress import track
 from worldmodel.quantities import checked_count
-from worldmodel.runs.config import flatten, read_settings
 from worldmodel.runs.folder import MANIFEST, read_json, write_json
+from worldmodel.runs.settings import gather
 
 
 def compare(
@@ -41,7 +41,7 @@ def compare(
 
     Each run is then adapted to every `reward`. `coverage` replaces the grid: it maps an observation to its cell.
     """
-    folder, given = Path(out).expanduser().resolve(), read_settings(config) | dict(flatten(settings))
+    folder, given = Path(out).expanduser().resolve(), gather(config, settings)
     if (folder / MANIFEST).exists() or folder.is_file():
         raise UserError(f"{folder} is a run or a file. Give --out a folder for the comparison's runs.")
     first = checked_count("seed", given.pop("seed", 0))
@@ -78,7 +78,10 @@ def compare(
     for env_name in envs:
         own = {name: [results[env_name, name, seed] for seed in numbers] for name in named}
         found[env_name] = describe(env_name, own, work[env_name, next(iter(named)), first], folder)
-    summary = next(iter(found.values())) | {"path": str(folder), "seeds": list(numbers), "environments": found}
+    leading = next(iter(found.values()))
+    if len(found) > 1:
+        leading["figures"].append(across_environments(found, folder))
+    summary = leading | {"path": str(folder), "seeds": list(numbers), "environments": found}
     write_json(folder / RECORD, summary | {"id": record["id"]})
     return Comparison(folder, summary | {"mlflow": log(folder, group, found)})
 

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,10 +70,25 @@ def describe(env_name: str, results: dict[str, list[Result]], job: Job, folder: 
         "coverage": figures.panels({"Cells reached (interquartile mean and range)": coverage}, "Simulator steps"),
         "success": figures.panels({"Share of seeds that have succeeded": solved}, "Episodes"),
     }
-    paths = {folder / file_name(f"{env_name}-{name}.png"): chart for name, chart in charts.items()}
-    for path, chart in paths.items():
-        write_atomically(path, chart)
-    return {"env": env_name, "explorers": explorers, "figures": list(map(str, paths))}
+    paths = [_save(folder, f"{env_name}-{name}", chart) for name, chart in charts.items()]
+    return {"env": env_name, "explorers": explorers, "figures": paths}
+
+
+def across_environments(found: dict[str, Any], folder: Path) -> str:
+    """A figure of how each explorer's first success grows from one environment to the next."""
+    points = defaultdict(list)
+    for env_name, each in found.items():
+        for name, explorer in each["explorers"].items():
+            first = explorer["summary"]["first_success"]
+            points[name].append((env_name, first["iqm"], *first["ci95"]))
+    lines = [figures.Line(name, *zip(*own, strict=True)) for name, own in points.items()]
+    chart = figures.panels({"Episodes to the first success, or else the budget": lines}, "", log=True)
+    return _save(folder, "first-success", chart)
+
+
+def _save(folder: Path, name: str, chart: bytes) -> str:
+    write_atomically(path := folder / file_name(f"{name}.png"), chart)
+    return str(path)
 
 
 def log(folder: Path, group: dict[str, str], found: dict[str, Any]) -> dict[str, str | None]:

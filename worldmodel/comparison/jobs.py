@@ -15,6 +15,7 @@ from worldmodel.experiment.run import Run
 from worldmodel.experiment.survey import Survey, survey_run
 from worldmodel.progress import be_quiet
 from worldmodel.runs.folder import RunFolder
+from worldmodel.runs.settings import only_compute
 
 
 class Job(NamedTuple):
@@ -52,7 +53,7 @@ def do(job: Job) -> Result:
     launch.lead(plan, entries | {"group": job.group}, description)
     run, policies = Run(job.out, job.env), {}
     if job.rewards:
-        compute = {name: value for name, value in job.settings.items() if name.startswith("compute.")}
+        compute = only_compute(job.settings)
         try:
             stored = [run.policy(reward, at=run.info()["steps"], **compute) for reward in job.rewards]
             policies = {policy.name: policy for policy in stored}

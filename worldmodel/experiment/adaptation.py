@@ -36,6 +36,7 @@ from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import prefixed, write_tensors
 from worldmodel.runs.config import DATASET, Config
 from worldmodel.runs.folder import write_rows
+from worldmodel.runs.settings import without_compute
 
 _HELD_OUT_EVERY = 10
 _REWARDED_SHARE = 0.3
@@ -98,7 +99,7 @@ class Adaptation:
 
     def _digest(self) -> str:
         """The same for the same request, so that it finds what it left unfinished."""
-        settings = {name: value for name, value in self._config.flat().items() if not name.startswith("compute.")}
+        settings = without_compute(self._config.flat())
         sources = [(reward.name, reward.source) for reward in self._rewards]
         digest = hashlib.sha256(json.dumps([settings, sources, self._steps, self._request.shots]).encode())
         for labels in self._labels:

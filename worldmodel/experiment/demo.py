@@ -5,7 +5,7 @@ from typing import Any
 
 from tasks.extra_rewards import tolerance
 from worldmodel.experiment.launch import explore
-from worldmodel.runs.config import read_settings
+from worldmodel.runs.settings import gather, only_compute
 
 _STEPS = 200_000
 
@@ -20,12 +20,11 @@ def run_demo(
 ) -> dict[str, Any]:
     # The cpu preset on any hardware, since cartpole needs no more. So few updates would not repay compiling.
     defaults: dict[str, Any] = {} if preset == "tiny" else {"steps": _STEPS, "compute.compile": False}
-    chosen = defaults | read_settings(config) | settings
+    chosen = defaults | gather(config, settings)
     run = explore("dmc/cartpole", out=out, preset=preset or "cpu", **chosen)
-    compute = {name: value for name, value in chosen.items() if name.startswith("compute.")}
     rewards = {
         name: policy.summary(policy.evaluate(episodes))
         | {"random": dataclasses.asdict(policy.random_baseline(episodes))}
-        for name, policy in run.adapt(["swingup", "swingup_sparse", park], **compute).items()
+        for name, policy in run.adapt(["swingup", "swingup_sparse", park], **only_compute(chosen)).items()
     }
     return {"path": str(run.path), "report": str(run.report()), "mlflow": run.info()["mlflow"], "rewards": rewards}

@@ -12,8 +12,8 @@ import torch
 
 from tasks.workers import available_cores
 from worldmodel.nn.acceleration import ComputeSettings, has_bfloat16
-from worldmodel.runs.config import default_preset
 from worldmodel.runs.folder import versions
+from worldmodel.runs.presets import default_preset
 from worldmodel.tracking import store
 
 _RENDER = """

@@ -9,8 +9,10 @@ from worldmodel.exchange import minari_data
 from worldmodel.experiment.run import Run
 from worldmodel.progress import track
 from worldmodel.runs.checkpoints import write_tensors
-from worldmodel.runs.config import DATASET, default_preset, from_preset, read_settings
+from worldmodel.runs.config import DATASET
 from worldmodel.runs.folder import Progress, RunFolder, versions
+from worldmodel.runs.presets import default_preset, from_preset
+from worldmodel.runs.settings import gather
 from worldmodel.tracking.tracker import mirror_now
 
 
@@ -26,10 +28,10 @@ def import_minari(
     source, folder, preset = minari_data.open_dataset(dataset), RunFolder(out), preset or default_preset()
     if not source.source.total_steps:
         raise UserError(f"The dataset {source.name} has no steps.")
-    chosen = from_preset(preset).override({"action_repeat": source.action_repeat}).override(read_settings(config))
+    chosen = from_preset(preset).override({"action_repeat": source.action_repeat}).override(gather(config, settings))
     facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
     entries: dict[str, Any] = {"env": f"minari:{source.name}", "spaces": source.spaces.describe(), "preset": preset}
-    entries |= {"config": chosen.override(settings).override(facts).flat(), "env_kwargs": {}, "episode_steps": None}
+    entries |= {"config": chosen.override(facts).flat(), "env_kwargs": {}, "episode_steps": None}
     if folder.holds_run() and not entries.items() <= folder.manifest.items():
         raise UserError(f"{folder.path} holds another run. Give --out a new folder.")
     with folder.writing():
@@ -44,7 +46,7 @@ def import_minari(
             store.flush()
             write_tensors(folder.checkpoint, {}, Progress(steps, len(store)))
         run = Run(out)
-        run.site.load_model(config=chosen.override(settings))
+        run.site.load_model(config=chosen)
         folder.update_manifest(status="FINISHED")
     mirror_now(folder)
     return run

@@ -8,8 +8,11 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor
 
+from planners.modelfree.base import OnlinePlanner
 from tasks.batch import episode_seed
+from tasks.episodes import Episode
 from tasks.errors import UserError
+from tasks.recorder import Recorder
 from worldmodel.experiment.explorer_module import ExplorerModule, Plan
 from worldmodel.experiment.ledger import Ledger
 from worldmodel.nn.optimiser import Soap
@@ -36,17 +39,9 @@ class OnlineExploration(ExplorerModule):
         self.planner.updates = count
 
     def training_step(self, batch: int) -> None:
-        recorder, planner, ledger, config = self._recorder, self.planner, self.ledger, self.config
-        start = planner.begin(episode_seed(config.seed, _SEED_STREAM, 0, ledger.rounds))
-        observation = recorder.reset(start.seed, 0, ledger.rounds, start.snapshot)
-        episode, left, rewarded = None, config.steps - ledger.steps, bool(config.task_weight)
-        while episode is None and left > 0 and (action := planner.act(observation)) is not None:
-            outcome = recorder.step(action)
-            if rewarded and not math.isfinite(outcome.reward):
-                raise UserError(f"The environment's reward was {outcome.reward}, and task_weight uses it.")
-            planner.watch(observation, action, outcome, recorder.snapshot)
-            observation, episode, left = outcome.observation, outcome.episode, left - outcome.steps
-        episode = episode or recorder.so_far()
+        planner, ledger, config = self.planner, self.ledger, self.config
+        seed, left = episode_seed(config.seed, _SEED_STREAM, 0, ledger.rounds), config.steps - ledger.steps
+        episode = play(self._recorder, planner, seed, left, ledger.rounds, rewarded=bool(config.task_weight))
         episode.clock[:] += ledger.steps
         ledger.steps += episode.steps
         ledger.actions += len(episode)
@@ -68,3 +63,18 @@ class OnlineExploration(ExplorerModule):
 
     def configure_optimizers(self) -> list[Soap] | None:  # type: ignore[override]
         return super().configure_optimizers() or None
+
+
+def play(
+    recorder: Recorder, planner: OnlinePlanner, seed: int, steps: int, began: int = 0, rewarded: bool = False
+) -> Episode:
+    """One episode, of at most `steps`. `rewarded` says that the planner uses the environment's reward."""
+    start, episode = planner.begin(seed), None
+    observation = recorder.reset(start.seed, 0, began, start.snapshot)
+    while episode is None and steps > 0 and (action := planner.act(observation)) is not None:
+        outcome = recorder.step(action)
+        if rewarded and not math.isfinite(outcome.reward):
+            raise UserError(f"The environment's reward was {outcome.reward}, and task_weight uses it.")
+        planner.watch(observation, action, outcome, recorder.snapshot)
+        observation, episode, steps = outcome.observation, outcome.episode, steps - outcome.steps
+    return episode or recorder.so_far()

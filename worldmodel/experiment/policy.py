@@ -31,6 +31,7 @@ from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
 from worldmodel.runs.config import ACTING_SECTIONS, Config
 from worldmodel.runs.folder import mlflow_location
+from worldmodel.runs.settings import without_compute
 from worldmodel.tracking.mirror import Mirror
 from worldmodel.tracking.tracker import Courier, mirror_now
 
@@ -67,7 +68,7 @@ class Policy:
         cls, site: Site, folder: AdaptationFolder, reward: Reward | None, planner: str | None, settings: dict[str, Any]
     ) -> "Policy":
         """With the settings that it was trained with, and `settings` for acting."""
-        trained = {key: value for key, value in folder.record["settings"].items() if not key.startswith("compute.")}
+        trained = without_compute(folder.record["settings"])
         config = site.config.override(trained).override(settings, only=ACTING_SECTIONS)
         return cls(site, folder, config, planner or folder.record["planner"], reward)
 

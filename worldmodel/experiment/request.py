@@ -12,16 +12,10 @@ from tasks.errors import UserError
 from worldmodel.experiment import preflight
 from worldmodel.experiment.explorer_module import Plan
 from worldmodel.experiment.probe import Found, probe
-from worldmodel.runs.config import (
-    ADAPTATION_SECTIONS,
-    Config,
-    default_preset,
-    flatten,
-    from_preset,
-    read_settings,
-    stored_config,
-)
+from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
 from worldmodel.runs.folder import RunFolder
+from worldmodel.runs.presets import default_preset, from_preset, stored_config
+from worldmodel.runs.settings import gather
 
 _FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_SECTIONS)
 _UPDATES_FOR_PICTURES, _TABULAR_PACE = 4, 10
@@ -39,7 +33,7 @@ def choose(
     folder: RunFolder | None, preset: str | None, file: str | Path | None, settings: Mapping[str, Any]
 ) -> Choice:
     """What is not given again stays as a run in `folder` has it."""
-    given = read_settings(file) | dict(flatten(settings))
+    given = gather(file, settings)
     resumes = folder and folder.holds_run() and preset in (None, folder.manifest["preset"])
     preset = folder.manifest["preset"] if folder and resumes else preset or default_preset()
     base = stored_config(folder.manifest) if folder and resumes else from_preset(preset)

@@ -25,7 +25,9 @@ from worldmodel.model.world import WorldModel
 from worldmodel.quantities import checked_count
 from worldmodel.report.notebook import facts_table
 from worldmodel.runs.adaptations import AdaptationFolder, choose
-from worldmodel.runs.config import ADAPTATION_SECTIONS, flatten, from_preset, read_settings
+from worldmodel.runs.config import ADAPTATION_SECTIONS
+from worldmodel.runs.presets import from_preset
+from worldmodel.runs.settings import gather
 from worldmodel.runs.summary import summarise
 from worldmodel.tracking.tracker import mirror_now
 
@@ -98,7 +100,7 @@ class Run:
         given: Any = reward if several else [reward]
         rewards = _named_apart([self.site.reward(each) for each in given])
         base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
-        chosen = base.override(read_settings(config) | dict(flatten(settings)), only=("seed", *ADAPTATION_SECTIONS))
+        chosen = base.override(gather(config, settings), only=("seed", *ADAPTATION_SECTIONS))
         check_planner(planner, chosen)
         request = Request(chosen, planner, checked_count("shots", shots), _steps(at))
         if request.shots and not chosen.adapt.updates:

@@ -1,6 +1,7 @@
 """A run folder opened for use, with the environment and rewards that go with it."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from tasks.rewards import Reward, RewardLike
 from worldmodel.experiment.fitting import fitted_weights
 from worldmodel.model.world import WorldModel
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
-from worldmodel.runs.config import Config, stored_config
+from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
+from worldmodel.runs.presets import stored_config
 
 _NAMED_AGAIN = (":", ".xml")
 """What marks a name that would import a module or read a file. The folder's word alone is never enough for that."""
@@ -41,10 +43,7 @@ class Site:
         """The averaged model, on the CPU, with the steps that it had seen: the newest, or one that was kept."""
         folder, steps = self.folder, self.steps(at)
         if self.config.learner != "imagination":
-            compute = {
-                name: value for name, value in (config or self.config).flat().items() if name.startswith("compute.")
-            }
-            weights = fitted_weights(folder, self.config.override(compute), steps)
+            weights = fitted_weights(folder, replace(self.config, compute=(config or self.config).compute), steps)
         elif at is not None:
             weights = read_tensors(folder.kept_model(at))
         else:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from planners.modelfree.base import Random
 from tasks.batch import episode_seed
 from tasks.coverage import CellOf, FirstVisits
 from tasks.diagnostics.tv_maze import TV
 from tasks.episodes import Episode
 from tasks.recorder import Recorder
 from worldmodel.experiment.ledger import is_success
+from worldmodel.experiment.online import play
 from worldmodel.experiment.site import Site
 from worldmodel.progress import progress
 from worldmodel.replay.store import BULK
@@ -86,15 +88,11 @@ def _random_episodes(site: Site, steps: int, needs_pictures: bool) -> Iterator[E
     config, environment = site.config, site.environment()
     environment = environment if needs_pictures else environment.unseen()
     recorder = Recorder(environment, config.action_repeat or 1, config.collect.episode_limit)
-    random, taken = np.random.default_rng([config.seed, _SEED_STREAM]), 0
+    planner, taken = Random(recorder.spaces), 0
     with closing(recorder), progress("Random baseline", steps) as report:
         while taken < steps:
-            recorder.reset(episode_seed(config.seed, _SEED_STREAM, taken))
-            episode, before = None, taken
-            while episode is None and taken < steps:
-                outcome = recorder.step(recorder.spaces.actions.sample(random))
-                episode, taken = outcome.episode, taken + outcome.steps
-            episode = episode or recorder.so_far()
-            episode.clock[:] += before
+            episode = play(recorder, planner, episode_seed(config.seed, _SEED_STREAM, taken), steps - taken)
+            episode.clock[:] += taken
+            taken += episode.steps
             report(min(taken, steps))
             yield episode

@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 
 def panels(charts: Mapping[str, Sequence[Line]], x_label: str, log: bool = False) -> bytes:
-    """One chart for each title."""
+    """One chart for each title. The lines' x are numbers, or names."""
     import matplotlib as mpl  # slow to import
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -42,7 +42,8 @@ def panels(charts: Mapping[str, Sequence[Line]], x_label: str, log: bool = False
                 if line.low is not None:
                     axes.fill_between(line.x, line.low, line.high, color=drawn.get_color(), alpha=0.15, linewidth=0)
             axes.set(title=title, xlabel=x_label, yscale="log" if log else "linear")
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            if not isinstance(lines[0].x[0], str):
+                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             if log:
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))
                 axes.yaxis.set_minor_formatter(lambda *_: "")

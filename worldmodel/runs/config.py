@@ -1,14 +1,11 @@
-"""Every setting of a run, the presets, and how overrides are laid over them."""
+"""Every setting of a run, and how overrides are laid over them."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
-import torch
-import yaml
 
 from planners.actor_critic import ActorSettings
 from planners.explorers import Brief, Learner
@@ -23,6 +20,7 @@ from worldmodel.model.learner import LearnerSettings
 from worldmodel.model.world import ModelSettings
 from worldmodel.nn.acceleration import ComputeSettings
 from worldmodel.quantities import Count, Length, PictureSize, Positive, Share, Size, Text, Weight
+from worldmodel.runs.settings import COMPUTE, flatten, nest
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ class Config:
                 raise unknown_name("setting", name, section or flat, "--print-config shows them all.")
             flat[name] = None if value in ("null", "None") else value
         try:
-            config = _VALIDATOR.validate_python(_nest(flat))
+            config = _VALIDATOR.validate_python(nest(flat))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             name, reason = (
@@ -155,93 +153,6 @@ class Config:
 _VALIDATOR = pydantic.TypeAdapter(Config)
 DATASET = "dataset"
 """The explorer of a run whose episodes were imported."""
-ACTING_SECTIONS = ("mpc.", "mpc_alone.", "compute.")
+ACTING_SECTIONS = ("mpc.", "mpc_alone.", COMPUTE)
 ADAPTATION_SECTIONS = ("adapt.", *ACTING_SECTIONS)
 """The settings that can still be chosen once a run is explored."""
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {
-        "steps": 4000,
-        "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
-        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "picture_depth": 4},
-        "train": {"batch": 16, "average_rate": 0.2},
-        "actor": {"units": 32, "starts": 32, "horizon": 4},
-        "adapt": {
-            "reward_updates": 60,
-            "reward_batch": 128,
-            "updates": 40,
-            "shot_updates": 10,
-            "actor": {"units": 32, "starts": 32, "horizon": 4},
-        },
-        "dqn": {"capacity": 5000},
-        "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
-        "mpc_alone": {"samples": 64, "horizon": 3},
-        "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
-        "compute": {"precision": "float32", "compile": False, "threads": 1, "workers": 0},
-    },
-    "cpu": {},
-    "gpu": {
-        "collect": {"actions_per_update": 10},
-        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "picture_depth": 96},
-        "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
-        "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
-        "adapt": {
-            "reward_updates": 2000,
-            "reward_batch": 2048,
-            "updates": 3000,
-            "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
-        },
-        "mpc": {"samples": 512},
-        "mpc_alone": {"samples": 1024, "iterations": 3},
-    },
-}
-
-
-def default_preset() -> str:
-    return "gpu" if torch.cuda.is_available() else "cpu"
-
-
-def from_preset(name: str) -> Config:
-    if name not in PRESETS:
-        raise unknown_name("preset", name, PRESETS)
-    return Config().override(PRESETS[name])
-
-
-def stored_config(manifest: Mapping[str, Any]) -> Config:
-    """A run's settings. `compute` belongs to the machine, so it is the preset's again."""
-    own = {name: value for name, value in manifest["config"].items() if not name.startswith("compute.")}
-    return from_preset(manifest["preset"]).override(own)
-
-
-def read_settings(path: str | Path | None) -> dict[str, Any]:
-    """A YAML file's settings by their dotted names."""
-    if path is None:
-        return {}
-    try:
-        # Values stay text, so that they read exactly as flags do.
-        settings = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Could not read the config file {path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"The config file {path} must hold `name: value` lines.")
-    return dict(flatten(settings))
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        name = prefix + str(key).replace("-", "_")
-        if isinstance(value, Mapping):
-            yield from flatten(value, name + ".")
-        else:
-            yield name, value
-
-
-def _nest(flat: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for name, value in flat.items():
-        *sections, key = name.split(".")
-        place = nested
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[key] = value
-    return nested

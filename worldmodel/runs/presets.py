@@ -1,0 +1,62 @@
+"""The presets: what each lays over the defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tasks.errors import unknown_name
+from worldmodel.runs.config import Config
+from worldmodel.runs.settings import without_compute
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "steps": 4000,
+        "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
+        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "picture_depth": 4},
+        "train": {"batch": 16, "average_rate": 0.2},
+        "actor": {"units": 32, "starts": 32, "horizon": 4},
+        "adapt": {
+            "reward_updates": 60,
+            "reward_batch": 128,
+            "updates": 40,
+            "shot_updates": 10,
+            "actor": {"units": 32, "starts": 32, "horizon": 4},
+        },
+        "dqn": {"capacity": 5000},
+        "mpc": {"samples": 16, "horizon": 3, "iterations": 1},
+        "mpc_alone": {"samples": 64, "horizon": 3},
+        "save": {"every": 2000, "keep_from": 1000, "log_every": 500},
+        "compute": {"precision": "float32", "compile": False, "threads": 1, "workers": 0},
+    },
+    "cpu": {},
+    "gpu": {
+        "collect": {"actions_per_update": 10},
+        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "picture_depth": 96},
+        "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
+        "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
+        "adapt": {
+            "reward_updates": 2000,
+            "reward_batch": 2048,
+            "updates": 3000,
+            "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
+        },
+        "mpc": {"samples": 512},
+        "mpc_alone": {"samples": 1024, "iterations": 3},
+    },
+}
+
+
+def default_preset() -> str:
+    return "gpu" if torch.cuda.is_available() else "cpu"
+
+
+def from_preset(name: str) -> Config:
+    if name not in PRESETS:
+        raise unknown_name("preset", name, PRESETS)
+    return Config().override(PRESETS[name])
+
+
+def stored_config(manifest: Mapping[str, Any]) -> Config:
+    """A run's settings. `compute` belongs to the machine, so it is the preset's again."""
+    return from_preset(manifest["preset"]).override(without_compute(manifest["config"]))

@@ -1,0 +1,57 @@
+"""Settings as users give them: in a file or as keywords, nested or by dotted names."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tasks.errors import UserError
+
+COMPUTE = "compute."
+"""These settings belong to the machine. They change how fast a run goes, and not what it is."""
+
+
+def gather(file: str | Path | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """By their dotted names. The keywords override the file."""
+    return (read_settings(file) if file is not None else {}) | dict(flatten(keywords))
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """A YAML file's settings by their dotted names."""
+    try:
+        # Values stay text, so that they read exactly as flags do.
+        settings = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Could not read the config file {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"The config file {path} must hold `name: value` lines.")
+    return dict(flatten(settings))
+
+
+def only_compute(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name.startswith(COMPUTE)}
+
+
+def without_compute(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if not name.startswith(COMPUTE)}
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        name = prefix + str(key).replace("-", "_")
+        if isinstance(value, Mapping):
+            yield from flatten(value, name + ".")
+        else:
+            yield name, value
+
+
+def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        *sections, key = name.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[key] = value
+    return nested
