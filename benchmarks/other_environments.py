@@ -8,10 +8,13 @@ It resumes, and adds rows to benchmarks/results/other_environments.csv.
 import argparse
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from provenance import provenance
 from zero_shot import RESULTS, add_row, explored_seconds
 
 import worldmodel as wm
+from worldmodel.experiment.open_loop import open_loop
 from worldmodel.quantities import parse_count
 
 
@@ -25,6 +28,18 @@ CASES = {
     "HalfCheetah-v5": ("HalfCheetah-v5", ["env", backwards], {}),
     "pixels": ("dmc/cartpole", ["swingup"], {"obs": "pixels", "size": 32}),
 }
+
+
+def save_open_loop(run, path):
+    """Every second frame that the model predicts from actions alone, under the truth, and its error by horizon."""
+    store = run.site.folder.episodes()
+    result = open_loop(run.model, list(store.read(start=len(store) - 8)))
+    rows = [np.hstack(each[:24:2].reshape(-1, *run.site.folder.spaces.observation.shape)) for each in result[:2]]
+    Image.fromarray(np.vstack(rows).clip(0, 255).astype(np.uint8).repeat(2, 0).repeat(2, 1)).save(path)
+    for ahead in (1, 5, 10, 20, 40):
+        print(
+            f"{ahead} ahead: error {result.error[ahead - 1]:.2f}, of no change {result.unchanged_error[ahead - 1]:.2f}"
+        )
 
 
 def main():
@@ -45,6 +60,8 @@ def main():
             row |= {"random_policy": policy.random_baseline().mean, "forecast": policy.forecast.expected_return}
             add_row(arguments.results, row | {"explore_seconds": explored_seconds(run, steps)} | about)
             print(case, evaluation, flush=True)
+        if run.config.obs == "pixels":
+            save_open_loop(run, run.path / "open_loop.png")
 
 
 if __name__ == "__main__":

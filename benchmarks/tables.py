@@ -114,7 +114,6 @@ def main():
     others = sorted({(row["domain"], row["task"]) for row in final} - set(BENCHMARK))
     sections = {
         "suite": table(final, BENCHMARK, {"Mean of the fifteen": FIFTEEN}, published()),
-        "short": table([row for row in rows if row["steps"] == "200000"], BENCHMARK[:4], {"Mean": BENCHMARK[:4]}, {}),
         "own": table(final, others, {"Mean": others}, {}) if others else "Not measured.",
         "curves": curves_figure(rows, published()),
         "forecast": forecast_figure(rows),

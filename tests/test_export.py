@@ -47,6 +47,8 @@ def test_exported_policies_act_alike_in_a_process_without_this_project(cartpole,
     np.testing.assert_allclose(json.loads(printed), actions, atol=1e-5)
     assert np.ptp(actions) > 0.01
     assert mlflow.register_model(results[1]["model_uri"], "swingup").version == 1
+    with pytest.raises(wm.UserError, match="--planner actor"):
+        run.policy("swingup", planner="mpc").export()
 
 
 def test_minari_reads_the_export_and_a_model_is_fitted_to_it(slider, tmp_path, monkeypatch):

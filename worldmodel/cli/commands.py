@@ -83,7 +83,7 @@ def export(arguments: Namespace) -> Result:
     run = worldmodel.load(arguments.run, arguments.env)
     if arguments.format == "minari":
         return {"path": str(run.export_minari(arguments.out, arguments.reward or "env"))}
-    policy = run.policy(arguments.reward, **_options(arguments, "shots", "at"))
+    policy = run.policy(arguments.reward, **_options(arguments, "planner", "shots", "at"))
     if arguments.format == "torch":
         return {"path": str(policy.export(arguments.out)), "reward": policy.name}
     path, uri = policy.export_mlflow(arguments.out)

@@ -105,8 +105,8 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
         sub.add_argument("--env", metavar="ENV", help="the explored environment, where it is your own code")
     for sub in (adapt, evaluate):
         sub.add_argument("--reward", required=True, nargs="+", action="extend", metavar="R", help=_REWARD)
-        sub.add_argument("--planner", metavar="P", help="actor or mpc")
     for sub in (adapt, evaluate, export):
+        sub.add_argument("--planner", metavar="P", help="actor or mpc")
         sub.add_argument("--shots", default=0, metavar="N", help="few-shot: fine-tuned on N episodes of the task (0)")
         sub.add_argument("--at", metavar="STEPS", help="from the model and data kept at this many steps")
     for sub in (demo, adapt, evaluate):

@@ -112,6 +112,8 @@ class Policy:
     def export(self, path: str | Path | None = None) -> Path:
         """Write the actor as a `torch.export` program, which runs with torch alone."""
         check_planner("actor", self._config)
+        if self.planner != "actor":
+            raise UserError("MPC cannot be exported. To export the actor that it plans around, choose --planner actor.")
         learner = self._learner(self.agent.model)
         return save_program(
             self.agent.model, learner.policy.actor, self.action_repeat, Path(path or self.path / "policy.pt2")
