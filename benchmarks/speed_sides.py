@@ -137,7 +137,7 @@ def sheeprl(config, stopwatch, precision):
         "recurrent_model.dense_units": units // 2,
         "transition_model.hidden_size": units // 4,
         "representation_model.hidden_size": units // 4,
-        "encoder.cnn_channels_multiplier": 14,  # which evens the counts with pictures
+        "encoder.cnn_channels_multiplier": 11,  # which evens the counts with pictures
         "encoder.mlp_layers": 1,
         "observation_model.mlp_layers": 1,
         "discount_model.mlp_layers": 1,
