@@ -109,7 +109,7 @@ def ours(config, stopwatch, with_task):
             super().training_step(batch)
 
     training.Exploration = Timed
-    settings = config.flat() | {"steps": 10**7, "action_repeat": ACTION_REPEAT}
+    settings = config.flat() | {"steps": 200_000, "action_repeat": ACTION_REPEAT}
     worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
 
 
