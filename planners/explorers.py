@@ -104,8 +104,8 @@ def _q_learner(learner: Learner, **settings: Any) -> Explorer:
     return Explorer(online={learner: build}, defaults={"task_weight": 1, learner: settings})
 
 
-# A new frontier's value must travel back along the whole way to it, which a lagging target network would slow.
-_BOOTSTRAPPED = {"heads": 10, "epsilon": 0, "target_rate": 1, "discount": 0.95}
+# A frontier's value must reach the start quickly, and there stand clear of the errors that a high discount compounds.
+_BOOTSTRAPPED = {"heads": 10, "epsilon": 0, "learning_rate": 4e-3, "discount": 0.96}
 
 EXPLORERS: dict[str, Explorer] = {
     "disagreement": Explorer(

@@ -27,7 +27,7 @@ class Features(nn.Module):
         self.register_buffer("is_flag", flags, persistent=False)
         self.standardiser = Standardiser(Spaces(Box(0, 1, (self.sizes.state,)), spaces.action))
         self.standardiser.least[spaces.vector_size :] = 16
-        self._all_flags = spaces.binary
+        self.all_flags = spaces.binary
 
     def forward(self, observation: Tensor) -> Tensor:
         return self.standardise(self.shrink(observation))
@@ -41,8 +41,8 @@ class Features(nn.Module):
         return torch.cat([observation[:, self.vector_places], *small], 1)
 
     def standardise(self, shrunk: Tensor) -> Tensor:
-        return shrunk if self._all_flags else torch.where(self.is_flag, shrunk, self.standardiser(shrunk))
+        return shrunk if self.all_flags else torch.where(self.is_flag, shrunk, self.standardiser(shrunk))
 
     def track(self, observation: Tensor) -> None:
-        if not self._all_flags and self.standardiser.count < _SETTLING_ROUNDS:
+        if not self.all_flags and self.standardiser.count < _SETTLING_ROUNDS:
             self.standardiser.track(self.shrink(observation))

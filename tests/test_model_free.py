@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 import worldmodel as wm
 from planners.features import Features
 from planners.modelfree.dqn import Dqn, DqnSettings
+from planners.modelfree.memory import BalancedMemory
 from planners.modelfree.q_network import NoisyLinear
 from planners.modelfree.tabular import TabularQ, TabularSettings
 from planners.objectives.rnd import Rnd
@@ -106,8 +107,17 @@ def test_bootstrapped_heads_have_their_own_priors_and_data_and_one_acts_for_an_e
     assert 8 <= len(policies) <= 10
     for _ in range(200):
         planner.watch(states[0], np.eye(2)[0], Outcome(states[1], 0, False, 1, (), None), None)
-    assert planner.rows[:200, -10:].mean().item() == pytest.approx(0.5, abs=0.05)
+    assert planner.memory.rows[:200, -10:].mean().item() == pytest.approx(0.5, abs=0.05)
     assert (planner.updates > 5, torch.equal(planner.network.prior[0].weight, prior)) == (True, True)
+
+
+def test_a_balanced_memory_draws_rare_actions_as_often_as_common_ones_and_keeps_their_outcomes_odds():
+    memory = BalancedMemory(41, 2, key_width=1)
+    for key, outcome in [(0, 5)] * 30 + [(0, 9)] + [(1, 0), (1, 0), (1, 0), (1, 1)] * 10:  # the first 30 are dropped
+        memory.add(torch.tensor([key, outcome], dtype=torch.float32))
+    outcomes = memory.sample(20_000)[:, 1]
+    shares = [(outcomes == value).float().mean().item() for value in (9, 0, 1, 5)]
+    assert shares == pytest.approx([1 / 2, 3 / 8, 1 / 8, 0], abs=0.015)
 
 
 def test_noisy_weights_are_factorised_learned_and_drawn_once_an_episode():

@@ -1,4 +1,4 @@
-"""Double DQN, which explores by ε, by bootstrapped heads, by noisy weights or by a bonus."""
+"""DQN, which explores by ε, by bootstrapped heads, by noisy weights or by a bonus."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 from planners.bonus import Bonus
 from planners.features import Features
 from planners.modelfree.base import OnlinePlanner, Start
+from planners.modelfree.memory import BalancedMemory, Memory
 from planners.modelfree.q_network import QNetwork
 from planners.objectives.base import Objective, Transitions
 from tasks.recorder import Outcome
@@ -18,6 +19,8 @@ from worldmodel.nn.optimiser import Soap, optimisers_of
 from worldmodel.quantities import Discount, Positive, Share, Size, Weight
 
 _MASK_SHARE = 0.5
+_MOMENTUM = 0.5
+"""Targets move with every update. With the usual 0.9, values overshoot by more than the gaps between actions."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class DqnSettings:
     capacity: Size = 50_000
     actions_per_update: Size = 8
     learning_rate: Positive = 2e-3
-    target_rate: Share = 0.1
+    target_rate: Share = 0.3
+    """How fast a moving average follows the weights. It gives the targets and acts, free of the optimiser's jitter."""
     discount: Discount = 0.99
     bonus_discount: Discount = 0.95
     epsilon: Share = 0.1
@@ -41,8 +45,6 @@ class DqnSettings:
 class Dqn(OnlinePlanner):
     """The task's reward and the bonus each have a value of their own. Actions are greedy in their weighted sum."""
 
-    rows: Tensor
-    count: Tensor
     start: Tensor
 
     def __init__(
@@ -59,14 +61,15 @@ class Dqn(OnlinePlanner):
         self.bonus = Bonus(objective, torch.device("cpu")) if objective else None
         self._weights = torch.tensor([task_weight, bonus_weight] if objective else [task_weight], dtype=torch.float32)
         shape = settings.heads, len(self._weights), actions
-        self.network = QNetwork(state, settings.units, shape, settings.prior, settings.noisy)
+        self.network = QNetwork(state, settings.units, shape, settings.prior, settings.noisy, features.all_flags)
         self.target, self.acting = slow_copy(self.network), slow_copy(self.network) if settings.noisy else None
         weights = [weight for weight in self.network.parameters() if weight.requires_grad]
-        self.optimiser = Soap(weights, settings.learning_rate, clip=10, members=False)
+        self.optimiser = Soap(weights, settings.learning_rate, clip=10, members=False, momentum=_MOMENTUM)
         # State, action, next state, reward, terminal, the bonus when it was fresh, and each head's mask.
         self._widths = [state, actions, state, 1, 1, 1, settings.heads]
-        self.register_buffer("rows", torch.zeros(settings.capacity, sum(self._widths)))
-        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        # A bonus must see each transition as often as it happened.
+        size = settings.capacity, sum(self._widths)
+        self.memory = Memory(*size) if objective else BalancedMemory(*size, key_width=state + actions)
         self.register_buffer("start", torch.zeros(1, state))
         self._optimisers = list(optimisers_of(self).values())
 
@@ -82,14 +85,14 @@ class Dqn(OnlinePlanner):
         if self.random.random() < self._settings.epsilon:
             chosen = self.random.randrange(len(self._actions))
         else:
-            values = (self.acting or self.network)(self.features(_row(observation)))
+            values = (self.acting or self.target)(self.features(_row(observation)))
             chosen = int((self._weights @ values[0, self._head]).argmax())
         return np.asarray(self._actions[chosen])
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: Outcome, snapshot: Callable[[], np.ndarray]
     ) -> None:
-        settings, count = self._settings, int(self.count)
+        settings, count = self._settings, int(self.memory.count)
         self.features.track(_row(outcome.observation))
         fresh = Transitions(
             self.features.shrink(_row(observation)), _row(action), self.features.shrink(_row(outcome.observation))
@@ -98,11 +101,10 @@ class Dqn(OnlinePlanner):
             self.start.copy_(fresh.state)
         masks = [settings.heads == 1 or self.random.random() < _MASK_SHARE for _ in range(settings.heads)]
         rest = [outcome.reward if self._weights[0] else 0, outcome.terminated, self._watch_bonus(fresh), *masks]
-        self.rows[count % settings.capacity] = torch.cat([*fresh, _row(np.array(rest))], 1)[0]
-        self.count.add_(1)
+        self.memory.add(torch.cat([*fresh, _row(np.array(rest))], 1)[0])
         self._first = False
         if count >= settings.batch and count % settings.actions_per_update == 0:
-            self._learn(self.rows[torch.randint(min(count + 1, settings.capacity), (settings.batch,))])
+            self._learn(self.memory.sample(settings.batch))
 
     @torch.no_grad()
     def _watch_bonus(self, fresh: Transitions) -> float:
@@ -143,14 +145,14 @@ class Dqn(OnlinePlanner):
             optimiser.refresh(self.updates)
         follow(self.target, self.network, settings.target_rate)
         if self.acting:
-            self.acting.load_state_dict(self.network.state_dict())
+            self.acting.load_state_dict(self.target.state_dict())
         self.metrics |= {name: value.item() for name, value in (metrics | {"q/loss": loss}).items()}
 
     @torch.no_grad()
     def _future(self, state: Tensor) -> Tensor:
-        """The target network's values [N, heads, streams] of the action that each head of the trained one prefers."""
-        best = (self._weights @ self.network(state)).argmax(-1)
+        """The target network's values [N, heads, streams] of the action that each head prefers."""
         values: Tensor = self.target(state)
+        best = (self._weights @ values).argmax(-1)
         return values.take_along_dim(best[..., None, None], -1).squeeze(-1)
 
 

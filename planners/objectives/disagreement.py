@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
-from worldmodel.model.ensemble import Ensemble, resampled
+from worldmodel.model.ensemble import Ensemble, resampled, spread
 from worldmodel.model.world import WorldModel
+from worldmodel.nn.copies import follow, slow_copy
 
 _MEMBERS, _UNITS = 5, 64
+_AVERAGE_RATE, _SMALL_ERROR = 0.1, 0.01
 
 
 class Disagreement(Objective):
@@ -28,15 +30,33 @@ class Disagreement(Objective):
 
 
 class FeatureDisagreement(Objective):
-    """Of an ensemble on observations, for a learner that has no world model."""
+    """Of an ensemble on observations, for a learner that has no world model.
+
+    On noise, members never settle: each batch pulls them apart anew, and each input is new. So a feature counts for
+    less, going in and coming out, the larger its error stays, and moving averages of the members are compared.
+    """
+
+    errors: Tensor
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.ensemble = Ensemble(_MEMBERS, sizes.state, sizes.action, _UNITS, sizes.state)
+        self.averages = slow_copy(self.ensemble)
+        self.register_buffer("errors", torch.zeros(sizes.state))
 
     def learn(self, transitions: Transitions) -> Tensor:
         chosen = resampled(torch.Size([_MEMBERS, len(transitions.state)]), transitions.state.device)
-        return self.ensemble.loss(*transitions, chosen)
+        trust = self._trust()
+        errors: Tensor = (
+            self.ensemble(transitions.state * trust, transitions.action) - transitions.next_state
+        ).square()
+        self.errors.lerp_(errors.detach().mean((0, 1)), _AVERAGE_RATE)
+        follow(self.averages, self.ensemble, _AVERAGE_RATE)
+        return ((errors * trust.square()).mean(-1) * chosen).mean()
 
     def score(self, transitions: Transitions) -> Tensor:
-        return self.ensemble.disagreement(transitions.state, transitions.action)
+        trust = self._trust()
+        return spread(self.averages(transitions.state * trust, transitions.action) * trust).square()
+
+    def _trust(self) -> Tensor:
+        return (1 + self.errors / _SMALL_ERROR).rsqrt()

@@ -24,11 +24,18 @@ class Soap(torch.optim.Optimizer):
     `minimise` stays on the device and can be captured. `refresh`, called between updates, cannot.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, clip: float, members: bool = True) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        learning_rate: float,
+        clip: float,
+        members: bool = True,
+        momentum: float = 0.9,
+    ) -> None:
         self._parameters = list(parameters)
         super().__init__(self._parameters, {})
         self._weights = [each.detach() if members else _as_one_member(each.detach()) for each in self._parameters]
-        self._clip = clip
+        self._clip, self._momentum = clip, momentum
         self.team = Team()
         """Whose gradients are averaged."""
         self.learning_rate = self._weights[0].new_tensor(learning_rate)
@@ -51,7 +58,7 @@ class Soap(torch.optim.Optimizer):
             adam(
                 steps, rotated, means, squares, [], counts,
                 fused=True, amsgrad=False, maximize=False,
-                beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, lr=self.learning_rate,
+                beta1=self._momentum, beta2=0.99, eps=1e-8, weight_decay=0, lr=self.learning_rate,
             )  # fmt: skip
             for weight, step, each in zip(self._weights, steps, self._moments, strict=True):
                 if "left" in each:
