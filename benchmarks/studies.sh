@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The studies of docs/explorers.md. Each resumes.
+# The studies of docs/studies.md. Each resumes, and later flags replace earlier ones.
 #
 #     benchmarks/studies.sh chain [more flags]
 set -euo pipefail
-study=${1:?Name a study: chain, deep, mountain_car, tv, returning or control}
+study=${1:?Name a study: chain, deep, priors, mountain_car, tv, tv_imagination, returning or control}
 shift
 
 compare() {
@@ -19,23 +19,30 @@ chain)
     ;;
 deep)
     compare deep chain-50 --explorers bootstrapped-dqn,bootstrapped-dqn-no-prior,noisy-nets,dqn,count,disagreement \
-        --seeds 10 --episodes 1000 --stop-at-success "$@"
+        --seeds 3 --episodes 250 --stop-at-success "$@"
+    ;;
+priors)
+    compare priors chain-50 --explorers bootstrapped-dqn,dqn --seeds 10 --episodes 400 --stop-at-success "$@"
     ;;
 mountain_car)
     for noise in 0 8; do
-        compare "mountain-car-$noise" MountainCar-v0 --noise "$noise" --explorers dqn,rnd --task-weight 1 \
-            --seeds 10 --episodes 300 "$@"
+        compare "mountain_car_$noise" MountainCar-v0 --noise "$noise" --explorers dqn,rnd --task-weight 1 \
+            --seeds 10 --episodes 150 "$@"
     done
     ;;
 tv)
-    compare tv tv-maze tv-maze-noise --learner dqn --seeds 5 --steps 40k \
+    compare tv tv-maze-noise tv-maze --learner dqn --seeds 3 --steps 16k \
         --explorers disagreement,prediction-error,icm,rnd,simhash,pseudo-count,reachability,learning-progress "$@"
+    ;;
+tv_imagination)
+    compare tv_imagination tv-maze-noise --learner imagination --explorers disagreement,prediction-error \
+        --seeds 3 --steps 16k "$@"
     ;;
 returning)
     compare returning trap-chain-30 --explorers go-explore,go-explore-policy --seeds 10 --steps 100k --stop-at-success "$@"
     ;;
 control)
-    compare control dmc/walker --explorers disagreement,rnd,icm,random --seeds 3 --steps 200k --reward stand walk run flip "$@"
+    compare control dmc/walker --explorers disagreement,rnd,icm,random --seeds 1 --steps 100k --reward stand walk "$@"
     ;;
 *)
     echo "Unknown study: $study" >&2
