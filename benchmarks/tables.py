@@ -38,6 +38,14 @@ def markdown(header, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
+def fill(page, sections):
+    """Put each section between the two comments that bear its name."""
+    text = page.read_text()
+    for name, body in sections.items():
+        text = re.sub(f"(<!-- {name} -->).*?(<!-- /{name} -->)", rf"\1\n{body}\n\2", text, flags=re.DOTALL)
+    page.write_text(text)
+
+
 def cell(by_seed):
     if len(by_seed) < 2:
         return "".join(f"{value:.0f}" for value in by_seed.values())
@@ -109,7 +117,7 @@ def curves_figure(rows, paper):
 
 
 def main():
-    rows, page = read_rows(), DOCS / "results.md"
+    rows = read_rows()
     final = [row for row in rows if int(row["steps"]) == BUDGET]
     others = sorted({(row["domain"], row["task"]) for row in final} - set(BENCHMARK))
     sections = {
@@ -118,10 +126,7 @@ def main():
         "curves": curves_figure(rows, published()),
         "forecast": forecast_figure(rows),
     }
-    text = page.read_text()
-    for name, body in sections.items():
-        text = re.sub(f"(<!-- {name} -->).*?(<!-- /{name} -->)", rf"\1\n{body}\n\2", text, flags=re.DOTALL)
-    page.write_text(text)
+    fill(DOCS / "results.md", sections)
 
 
 if __name__ == "__main__":

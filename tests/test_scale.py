@@ -101,6 +101,14 @@ def test_compare_gives_its_figures_groups_its_runs_and_resumes(tmp_path, capsys)
     assert written == {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/checkpoints/*")}
 
 
+def test_compare_keeps_several_environments_apart_and_draws_them_together(tmp_path):
+    found = wm.compare(["chain-4", "chain-12"], explorers="optimistic", seeds=1, episodes=40, jobs=1, out=tmp_path)
+    short, long = (each["explorers"]["optimistic"] for each in found.results["environments"].values())
+    assert (short["coverage"], long["coverage"]) == ([4], [12])
+    assert Path(found.results["figures"][-1]) == tmp_path / "first-success.png"
+    assert found._repr_html_().count("<img") == 5
+
+
 def test_compare_adapts_each_run_and_takes_ones_own_grid(tmp_path):
     found = wm.compare(
         "chain-4",

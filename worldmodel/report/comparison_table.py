@@ -12,15 +12,15 @@ def table_rows(explorers: dict[str, Any]) -> list[dict[str, str]]:
         summary, first = each["summary"], each["summary"]["first_success"]
         row = {
             "explorer": name,
-            "coverage": _spread(summary["coverage"]),
+            "coverage": with_interval(summary["coverage"]),
             "succeeded": "{solved} of {seeds}".format(**first),
         }
-        row |= {"first success": _spread(first) if first["solved"] else "never"}
-        row |= {"final return": _spread(summary["final_return"]) if "final_return" in summary else "-"}
-        row |= {"time at TV": _spread(summary["tv_share"])} if "tv_share" in summary else {}
+        row |= {"first success": with_interval(first) if first["solved"] else "never"}
+        row |= {"final return": with_interval(summary["final_return"]) if "final_return" in summary else "-"}
+        row |= {"time at TV": with_interval(summary["tv_share"])} if "tv_share" in summary else {}
         label = "" if each["label"] == "zero-shot" else f", {each['label']}"
         rows.append(
-            row | {f"adapted: {reward}": _spread(values) + label for reward, values in summary["rewards"].items()}
+            row | {f"adapted: {reward}": with_interval(values) + label for reward, values in summary["rewards"].items()}
         )
     return rows
 
@@ -38,6 +38,6 @@ def audit_rows(explorers: dict[str, Any]) -> list[dict[str, str]]:
     ]
 
 
-def _spread(figure: dict[str, Any]) -> str:
+def with_interval(figure: dict[str, Any]) -> str:
     low, high = (number(float(end)) for end in figure["ci95"])
     return f"{'≥ ' * figure.get('lower_bound', False)}{number(figure['iqm'])}" + f" ({low} to {high})" * (low != high)
