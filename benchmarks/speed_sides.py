@@ -16,7 +16,10 @@ from worldmodel.runs.presets import from_preset
 ACTION_REPEAT = 2
 SHAPES = {
     "cpu": {"cpu_block": 25, "settings": {}},
-    "pixels": {"cpu_block": 2, "settings": {"obs": "pixels", "size": 64, "collect": {"actions_per_update": 5}}},
+    "pixels": {  # a block is five whole rounds; the random start is short, because software rendering is slow
+        "cpu_block": 16,
+        "settings": {"obs": "pixels", "size": 64, "collect": {"actions_per_update": 5, "prefill": 320}},
+    },
     "large": {
         "cpu_block": 1,
         "settings": {

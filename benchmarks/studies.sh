@@ -22,7 +22,7 @@ deep)
         --seeds 3 --episodes 250 --stop-at-success "$@"
     ;;
 priors)
-    compare priors chain-50 --explorers bootstrapped-dqn,dqn --seeds 10 --episodes 400 --stop-at-success "$@"
+    compare priors chain-50 --explorers bootstrapped-dqn,dqn --seeds 10 --episodes 250 --stop-at-success "$@"
     ;;
 mountain_car)
     for noise in 0 8; do
