@@ -29,11 +29,12 @@ class Actions:
         if not self.size:
             raise UserError(f"The action space {space} is empty, so an agent could change nothing.")
         self.discrete = isinstance(space, spaces.Discrete)
+        self._numbers = list(np.arange(space.n, dtype=space.dtype) + space.start) if self.discrete else []  # type: ignore[attr-defined]
 
     def to_environment(self, unit: np.ndarray) -> Any:
         """The environment's own action."""
         if self.discrete:  # a tabular learner's whole step is quicker than the general way
-            return self.space.start + self.space.dtype.type(unit.argmax())  # type: ignore[attr-defined,union-attr]
+            return self._numbers[unit.argmax()]
         flat = [_gymnasium_flat(leaf, unit[place]) for leaf, place in self._parts]
         return spaces.unflatten(self.space, np.concatenate(flat))
 
@@ -52,7 +53,10 @@ class Actions:
         """A uniformly random flat action."""
         unit = random.uniform(-1, 1, self.size).astype(np.float32)
         for choice in self.choices:
-            unit[choice] = np.arange(len(choice)) == unit[choice].argmax()
+            options = unit[choice.start : choice.stop]
+            chosen = options.argmax()
+            options.fill(0)
+            options[chosen] = 1
         return unit
 
 

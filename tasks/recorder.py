@@ -1,6 +1,6 @@
 """One environment, with action repeat, that records its episodes."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Recorder:
         self._name, self.env = environment.name, environment.make()
         self._action_repeat, self._step_limit = action_repeat, step_limit
         self.spaces, self._simulator = spaces_of(self.env), simulator_of(self.env)
-        self._grid = Grid(self.spaces, self._simulator)
+        self._grid, self._to_environment = Grid(self.spaces, self._simulator), self.spaces.actions.to_environment
         self._pixels = self.env if isinstance(self.env, Pixels) else None
         self.can_snapshot = can_snapshot(self.env)
 
@@ -40,7 +40,10 @@ class Recorder:
         self._rewards: list[float] = []
         self._states: list[np.ndarray] = []
         self._actions: list[tuple[np.ndarray, int, int, Cell]] = []
-        observation = self._call(self.env.reset, seed=seed)[0]
+        try:
+            observation = self.env.reset(seed=seed)[0]
+        except Exception as error:
+            self._fail(error)
         self._scene = self._simulator.stage.capture() if self._simulator else {}
         flat = self._keep(observation if snapshot is None else self.env.get_wrapper_attr("restore")(snapshot))
         self._frames = [self.spaces.split(flat)[1]] if self.spaces.pictures else []
@@ -53,9 +56,10 @@ class Recorder:
         while True:
             if self._pixels:
                 self._pixels.unseen = len(rewards) + 1 < last
-            observation, reward, terminated, truncated, info = self._call(
-                self.env.step, self.spaces.actions.to_environment(action)
-            )
+            try:
+                observation, reward, terminated, truncated, info = self.env.step(self._to_environment(action))
+            except Exception as error:
+                self._fail(error)
             rewards.append(float(reward))
             total += rewards[-1]
             flat = self._keep(observation)
@@ -66,10 +70,10 @@ class Recorder:
         if self._frames:
             self._frames.append(self.spaces.split(flat)[1])
         cell = info["coverage_cell"] if "coverage_cell" in info else self._grid.cell(flat)
-        self._actions.append((action, len(rewards), len(rewards) if clock is None else clock, cell))
-        ended = terminated or truncated or len(rewards) >= self._step_limit
-        episode = self.so_far(bool(terminated)) if ended else None
-        return Outcome(flat, total, bool(terminated), len(rewards) - start, cell, episode)
+        end, terminated = len(rewards), bool(terminated)
+        self._actions.append((action, end, end if clock is None else clock, cell))
+        episode = self.so_far(terminated) if terminated or truncated or end >= self._step_limit else None
+        return Outcome(flat, total, terminated, end - start, cell, episode)
 
     def so_far(self, terminated: bool = False) -> Episode:
         """The episode under way. It may have no actions yet."""
@@ -113,12 +117,8 @@ class Recorder:
         self._vectors.append(self.spaces.split(flat)[0] if self.spaces.pictures else flat)
         return flat
 
-    def _call(self, method: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return method(*arguments, **options)
-        except (UserError, RunError):
-            raise
-        except Exception as error:
-            raise RunError(
-                f"{self._name} raised {described(error)}, at step {len(self._rewards)} of an episode."
-            ) from error
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, UserError | RunError):
+            raise error
+        step = len(self._rewards)
+        raise RunError(f"{self._name} raised {described(error)}, at step {step} of an episode.") from error

@@ -57,6 +57,7 @@ class Spaces:
         self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
         """Which flat values are always 0 or 1."""
         self.binary = all(flags)
+        self._flatten = spaces.flatten.dispatch(type(observation))  # looked up once, as it runs at every step
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spaces) and self.describe() == other.describe()
@@ -64,7 +65,7 @@ class Spaces:
     def flatten(self, observation: Any) -> np.ndarray:
         """A flat copy of one observation, or an error that says how it does not fit."""
         try:
-            flat = np.asarray(spaces.flatten(self.observation, observation))
+            flat = np.asarray(self._flatten(self.observation, observation))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UserError(f"The observation does not fit {self.observation}: {error!r}") from error
         if flat.size != self.observation_size:

@@ -33,27 +33,32 @@ class TabularQ(OnlinePlanner):
         self._rows, self._actions = self.table.rows, list(np.eye(spaces.action_size, dtype=np.float32))
         self._task_weight, self._beta = task_weight, bonus_weight * settings.count_scale
         self._numbered = isinstance(spaces.observation, Discrete)
+        self._latest: list[Any] = [None, None]  # a list, because setting a Module's attribute is slow
 
     def row(self, observation: np.ndarray) -> Any:
         """A state's values and its counts, for each action."""
-        key = int(observation.argmax()) if self._numbered else observation.tobytes().hex()
-        if (row := self._rows.get(key)) is None:
-            row = self._rows[key] = [self._settings.initial_value] * len(self._actions), [1] * len(self._actions)
-        return row
+        if observation is not self._latest[0]:  # each is asked for three times in a row
+            key = int(observation.argmax()) if self._numbered else observation.tobytes().hex()
+            if key not in self._rows:
+                self._rows[key] = [self._settings.initial_value] * len(self._actions), [1] * len(self._actions)
+            self._latest[:] = observation, self._rows[key]
+        return self._latest[1]
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         values, draw = self.row(observation)[0], self.random.random
         best = max(values)
         if draw() < self._settings.epsilon:
             return self._actions[int(draw() * len(values))]
-        ties = [action for action, value in enumerate(values) if value == best]
-        return self._actions[ties[int(draw() * len(ties))]]
+        action = values.index(best)
+        for _ in range(int(draw() * values.count(best))):  # ties are broken at random
+            action = values.index(best, action + 1)
+        return self._actions[action]
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: Outcome, snapshot: Callable[[], np.ndarray]
     ) -> None:
         """Q(s, a) += α (r + β/√N(s, a) + γ max Q(s′, ·) − Q(s, a))."""
-        (values, counts), taken, settings = self.row(observation), action.argmax(), self._settings
+        (values, counts), taken, settings = self.row(observation), int(action.argmax()), self._settings
         counts[taken] += 1
         bonus = self._beta / counts[taken] ** 0.5
         target = bonus + (self._task_weight * outcome.reward if self._task_weight else 0)
