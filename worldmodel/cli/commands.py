@@ -112,7 +112,8 @@ def ui(arguments: Namespace) -> Result:
         return {"url": store.without_credentials(uri)}
     if store.uses_own_store() and not (folder / store.STORE).exists():
         raise UserError(f"There is no {store.STORE} in {folder}. Give a run, or the folder that holds your runs.")
-    say(f"MLflow is starting at http://127.0.0.1:{arguments.port}. Ctrl-C stops it.")
+    say(f"MLflow is starting at http://127.0.0.1:{arguments.port}/#/experiments?workflowType=machine_learning")
+    say("Runs are under 'Model training', at the top left. Ctrl-C stops it.")
     return store.serve(uri, arguments.port)
 
 

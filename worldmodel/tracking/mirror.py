@@ -6,6 +6,7 @@ so MLflow takes one that is sent twice for the same point.
 
 import math
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from worldmodel.tracking import store
 
 _BATCH, _PARAMETER_BATCH = 900, 100  # what MLflow takes in one call
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its page for LLMs
+_DESCRIPTION = (
+    "An exploration. Model metrics are against simulator steps. Each child run is a reward that was adapted to, "
+    "with its forecast and returns. After `worldmodel report`, the report is under Artifacts."
+)
 
 
 class Mirror:
@@ -46,7 +51,7 @@ class Mirror:
 
     def _send_exploration(self, folder: RunFolder) -> str:
         manifest = folder.manifest
-        tags = {"run_folder": str(folder.path)}
+        tags = {"run_folder": str(folder.path), "mlflow.note.content": _DESCRIPTION}
         if "group" in manifest:
             tags["mlflow.parentRunId"] = self.group(manifest["group"])
         parameters = {name: manifest[name] for name in ("env", "preset")} | manifest["config"]
@@ -60,9 +65,10 @@ class Mirror:
             self.client.set_tag(run_id, "logged_steps", rows[-1]["steps"])
         if there.get("budget") != str(manifest["config"]["steps"]):
             self.client.set_tag(run_id, "budget", manifest["config"]["steps"])
-        if folder.report.exists() and there.get("report") != (made := str(folder.report.stat().st_mtime_ns)):
+        made = folder.report.exists() and str(datetime.fromtimestamp(folder.report.stat().st_mtime, UTC))
+        if made and there.get("report_made") != made:
             self.client.log_artifact(run_id, str(folder.report))
-            self.client.set_tag(run_id, "report", made)
+            self.client.set_tag(run_id, "report_made", made)
         if manifest["status"] == "RUNNING" != run.info.status:
             self.client.update_run(run_id, "RUNNING")
         elif manifest["status"] != run.info.status:
