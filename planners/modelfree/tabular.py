@@ -49,7 +49,7 @@ class TabularQ(OnlinePlanner):
         best = max(values)
         if draw() < self._settings.epsilon:
             return self._actions[int(draw() * len(values))]
-        action = values.index(best)
+        action: int = values.index(best)
         for _ in range(int(draw() * values.count(best))):  # ties are broken at random
             action = values.index(best, action + 1)
         return self._actions[action]
