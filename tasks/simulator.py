@@ -76,6 +76,16 @@ class Simulator:
                 places.append((place, kind == kinds.mjJNT_HINGE))
         return places
 
+    def angles_in(self, observation: np.ndarray) -> list[int]:
+        """Which values of the present flat observation are the angles of hinges that can turn without end.
+
+        They are known by being equal, so a hinge that stands at exactly 0 is missed.
+        """
+        model = self._model
+        free = (model.jnt_type == mujoco.mjtJoint.mjJNT_HINGE) & (model.jnt_limited == 0)
+        angles = self._data.qpos[model.jnt_qposadr[free]].astype(np.float32)
+        return [int(place) for place in np.flatnonzero(np.isin(observation.astype(np.float32), angles[angles != 0]))]
+
     def _last_sub_step(self) -> None:
         mujoco.mj_step(self._model, self._data)
         mujoco.mj_step1(self._model, self._data)  # as dm_control does: positions and velocities are current

@@ -1,5 +1,6 @@
 """An environment's spaces as the learner and the run folder see them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +38,10 @@ class Picture(NamedTuple):
 class Spaces:
     """Observations are flattened by Gymnasium. Their pictures are stored apart from the rest, the vector."""
 
-    def __init__(self, observation: Space, action: Space) -> None:
+    def __init__(self, observation: Space, action: Space, angles: Sequence[int] = ()) -> None:
         self.observation, self.action, self.actions = observation, action, Actions(action)
+        self.angles = list(angles)
+        """Which flat values are angles that can wind on past a full turn."""
         self.action_size, self.observation_size = self.actions.size, 0
         self.pictures: list[Picture] = []
         self._leaves = dict(leaves(observation))
@@ -60,7 +63,8 @@ class Spaces:
         self._flatten = spaces.flatten.dispatch(type(observation))  # looked up once, as it runs at every step
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spaces) and self.describe() == other.describe()
+        """Angles are found by a reset, so they are not always known, and are not compared."""
+        return isinstance(other, Spaces) and self._records() == other._records()
 
     def flatten(self, observation: Any) -> np.ndarray:
         """A flat copy of one observation, or an error that says how it does not fit."""
@@ -105,11 +109,15 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """The spaces as plain data, which `from_description` reads."""
-        return {"observation": space_records.describe(self.observation), "action": space_records.describe(self.action)}
+        return self._records() | {"angles": self.angles}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Spaces":
-        return cls(space_records.build(description["observation"]), space_records.build(description["action"]))
+        observation, action = (space_records.build(description[name]) for name in ("observation", "action"))
+        return cls(observation, action, description["angles"])
+
+    def _records(self) -> dict[str, Any]:
+        return {"observation": space_records.describe(self.observation), "action": space_records.describe(self.action)}
 
 
 def _picture_shape(space: Space) -> tuple[int, int, int, int] | None:

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 import worldmodel as wm
 from tasks import dmc
 from tasks.actions import Actions
+from tasks.environments import resolve
 from tasks.spaces import Spaces
+from tasks.views import View
 from tests.environments import Anything, Slider, Stepper, near
+from worldmodel.experiment.probe import probe
 
 BRIEFLY = {"preset": "tiny", "steps": 120, "collect.prefill": 40, "adapt.updates": 2, "adapt.reward_updates": 4}
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
@@ -200,3 +203,19 @@ def test_ones_own_mujoco_model(tmp_path):
     file.write_text(ARM.format(timestep=0.02, gear=1e14, limit='ctrlrange="-2 2"'))
     with pytest.raises(wm.RunError, match="simulation became unstable"):
         wm.explore(str(file), out=tmp_path / "other", **BRIEFLY)
+
+
+@pytest.mark.parametrize(
+    ("name", "angles"),
+    [("dmc/hopper", [1]), ("dmc/reacher", [0]), ("dmc/walker", []), ("HalfCheetah-v5", [1]), ("Pendulum-v1", [])],
+)
+def test_hinges_that_can_wind_on_are_found_among_the_observed_values(name, angles):
+    assert probe(resolve(name, {}, View())).spaces.angles == angles
+
+
+def test_a_run_with_angles_adapts_and_decodes_to_the_environments_own_values(tmp_path):
+    run = wm.load(wm.explore("dmc/hopper", out=tmp_path / "run", **BRIEFLY).path)
+    episode = next(run.episodes())
+    assert run.model.standardiser.mean.shape == (17,)
+    assert run.model.decode(run.model.encode(episode)).shape == episode.flat_observations.shape
+    assert run.adapt("stand").act(episode.observations[0])[0].shape == (4,)

@@ -38,9 +38,11 @@ def probe(environment: Environment) -> Found:
                 )
         if not spaces.observation_size:
             raise UserError(f"{environment.name}'s observation space, {spaces.observation}, is empty.")
-        observation = _first_observation(env, environment.name)
-        if problem := spaces.not_finite(spaces.flatten(observation)):
+        observation = spaces.flatten(_first_observation(env, environment.name))
+        if problem := spaces.not_finite(observation):
             raise UserError(f"{environment.name} gave {problem} at step 0 of an episode.")
+        if simulator:
+            spaces.angles = [place for place in simulator.angles_in(observation) if not spaces.is_pixel[place]]
         began = time.perf_counter()
         if isinstance(env, Pixels):
             env.show(None)

@@ -59,10 +59,8 @@ class ModelLearner(nn.Module):
         spaces, share = model.spaces, torch.ones_like(self.error)
         for picture in spaces.pictures:
             share[picture.place] = _PICTURE_FEATURES / len(share[picture.place])
-        self._sizes, self._features = (
-            segment_sizes(spaces),
-            spaces.vector_size + _PICTURE_FEATURES * len(spaces.pictures),
-        )
+        self._sizes = segment_sizes(spaces)
+        self._features = sum(self._sizes[::2]) + _PICTURE_FEATURES * len(spaces.pictures)
         self.register_buffer("share", share / self._features, persistent=False)
         self.optimiser = Soap(own, settings.learning_rate, clip=100)
         self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)

@@ -17,7 +17,7 @@ class Encoder(nn.Module):
         super().__init__()
         self._sizes = segment_sizes(spaces)
         self.pictures = nn.ModuleList(PictureEncoder(picture, depth) for picture in spaces.pictures)
-        self.joint = MLP(spaces.vector_size + sum(each.size for each in self.pictures), units, 1, embedding)  # type: ignore[misc]
+        self.joint = MLP(sum(self._sizes[::2]) + sum(each.size for each in self.pictures), units, 1, embedding)  # type: ignore[misc]
 
     def forward(self, standard: Tensor) -> Tensor:
         if self.pictures:
@@ -34,7 +34,7 @@ class Decoder(nn.Module):
     def __init__(self, spaces: Spaces, units: int, depth: int, latent: int) -> None:
         super().__init__()
         self._sizes = segment_sizes(spaces)
-        self.vector = MLP(latent, units, 1, spaces.vector_size) if spaces.vector_size else None
+        self.vector = MLP(latent, units, 1, sum(self._sizes[::2])) if spaces.vector_size else None
         self.pictures = nn.ModuleList(PictureDecoder(picture, depth, latent) for picture in spaces.pictures)
 
     def forward(self, latent: Tensor) -> Tensor:
@@ -47,8 +47,12 @@ class Decoder(nn.Module):
 
 
 def segment_sizes(spaces: Spaces) -> list[int]:
-    """A flat observation is some of the vector, a picture, more of the vector, and so on. Parts may be empty."""
-    edges = [0, *(edge for each in spaces.pictures for edge in (each.start, each.place.stop)), spaces.observation_size]
+    """A standardised observation is some of the vector, a picture, more of the vector, and so on. Parts may be empty.
+
+    The last part ends with the angles' cosines and sines.
+    """
+    size = spaces.observation_size + 2 * len(spaces.angles)
+    edges = [0, *(edge for each in spaces.pictures for edge in (each.start, each.place.stop)), size]
     return [end - start for start, end in pairwise(edges)]
 
 
