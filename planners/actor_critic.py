@@ -38,8 +38,6 @@ class ActorSettings:
     entropy: Number = -0.6
     """The entropy that the actor is held to, for each amount. A uniform one has 0.69."""
     learning_rate: Positive = 2e-3
-    held_noise: Share = 0.0
-    """The share of z's variance that is drawn once for a whole rollout. It acts as a bias, like the model's errors."""
 
     def product_size(self, members: int = 1) -> int:
         return members * self.starts * self.units**2
@@ -123,8 +121,6 @@ class ActorCritic(Planner):
         shape = (self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self._action_size, device=starts.device)
         state_noise = torch.randn(*shape, self._noise_size, device=starts.device)
-        if held := self.settings.held_noise:
-            state_noise = math.sqrt(1 - held) * state_noise + math.sqrt(held) * torch.randn_like(state_noise[0])
         # With a gradient like every later state, so that one compiled step serves all. Choices need none.
         latent, steps = starts.detach().requires_grad_(self.actor.actions.amounts > 0), []
         for noises in zip(action_noise, state_noise, strict=True):

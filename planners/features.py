@@ -25,7 +25,7 @@ class Features(nn.Module):
         flags = functional.pad(torch.as_tensor(spaces.is_flag[~spaces.is_pixel]), (0, pixels))
         self.register_buffer("vector_places", torch.as_tensor(~spaces.is_pixel).nonzero()[:, 0], persistent=False)
         self.register_buffer("is_flag", flags, persistent=False)
-        self.standardiser = Standardiser(Spaces(Box(0, 1, (self.sizes.state,)), spaces.action), _SETTLING_ROUNDS)
+        self.standardiser = Standardiser(Spaces(Box(0, 1, (self.sizes.state,)), spaces.action))
         self.standardiser.least[spaces.vector_size :] = 16
         self.all_flags = spaces.binary
 

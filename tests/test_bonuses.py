@@ -1,7 +1,6 @@
 """For each bonus, the property that defines it."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from planners.bonus import Bonus
 from planners.features import Features
 from planners.objectives.base import Sizes, Transitions
 from planners.objectives.counts import Count, SimHash
-from planners.objectives.disagreement import Disagreement, FeatureDisagreement
+from planners.objectives.disagreement import FeatureDisagreement
 from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.pseudo_count import PseudoCount, pseudo_count
@@ -95,17 +94,6 @@ def test_prediction_error_tires_of_a_fan_and_never_of_a_tv_where_disagreement_do
     assert tv[-20:].mean() > 0.75  # four fifths of the values are unit noise
     spread = train(FeatureDisagreement(Sizes(5, 1)), TV, 250)
     assert spread[-20:].mean() < 0.35 * spread[0]
-
-
-def test_disagreement_is_by_turns_the_spread_and_the_spread_over_the_expected_noise():
-    ensemble = SimpleNamespace(disagreement=lambda state, action: state[:, 0])
-    rssm = SimpleNamespace(expected_noise=lambda state: state[:, 1])
-    objective = Disagreement(SimpleNamespace(latent_size=2, action_size=1, ensemble=ensemble, rssm=rssm))
-    quiet_and_violent = arriving([[2, 0.1], [3, 0.3]])
-    for expected in ([2, 3], [4, 2], [2, 3]):
-        assert objective.score(quiet_and_violent).tolist() == pytest.approx(expected, rel=1e-4)
-        for _ in range(500):
-            objective.learn(quiet_and_violent)
 
 
 def test_icm_ignores_noise_unless_the_agent_has_the_remote():

@@ -73,13 +73,6 @@ def test_standardiser():
     assert_close(standardiser.invert(standardiser(tensor([-7000.0]))), tensor([-7000.0]))
 
 
-def test_the_standardisers_deviation_stays_as_it_was_early_while_that_is_a_quarter_of_the_present_one():
-    standardiser = Standardiser(Spaces(Box(0, 1, (3,)), Box(0, 1)), early_batches=1)
-    for deviations in ([1.0, 1, 2], [7**0.5, 199**0.5, 0]):  # the variances become 4, 100 and 2
-        standardiser.track(torch.stack([tensor(deviations), -tensor(deviations)]))
-    assert standardiser(2 * tensor([1, 2.5, 2**0.5])).tolist() == pytest.approx([2 * math.asinh(1)] * 3, rel=1e-3)
-
-
 def test_an_angle_gains_its_cosine_and_sine_which_are_alike_in_every_turn():
     standardiser = Standardiser(Spaces(Box(-99, 99, (2,)), Box(0, 1), angles=[1]))
     seen = tensor([[9, math.pi / 3 + turns * math.tau] for turns in (-1, 0, 1, 5)])

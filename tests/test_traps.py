@@ -84,16 +84,6 @@ def test_clipping_reaches_every_member_of_the_ensemble():
     assert_close(torch.cat([each.flatten(1) for each in gradients], 1).norm(dim=1), torch.ones(5))
 
 
-@pytest.mark.parametrize("held", [0, 0.5])
-def test_held_noise_is_shared_along_a_rollout_and_leaves_each_steps_variance_alone(held):
-    module = exploration(**{"actor.held_noise": held})
-    h, z = module.explorer.planner.imagine(torch.rand(1, 500, 40)).transitions.next_state[0].detach().split([32, 8], -1)
-    prior = module.learner.model.rssm.prior(h)
-    noise = ((z - prior.mean) / prior.deviation).detach()
-    assert noise.var().item() == pytest.approx(1, abs=0.06)
-    assert (noise[0] * noise[-1]).mean().item() == pytest.approx(held, abs=0.06)
-
-
 def test_an_imagined_rollout_feeds_its_own_states_back(monkeypatch):
     module = exploration()
     monkeypatch.setattr(torch, "randn", torch.zeros)

@@ -8,36 +8,25 @@ from worldmodel.model.ensemble import Ensemble, resampled, spread
 from worldmodel.model.world import WorldModel
 from worldmodel.nn.copies import follow, slow_copy
 
-_UPDATES_A_TURN = 500
 _MEMBERS, _UNITS = 5, 64
 _AVERAGE_RATE, _SMALL_ERROR = 0.1, 0.01
 
 
 class Disagreement(Objective):
-    """Of the world model's own ensemble: by turns the plain spread, and that over the noise that the model expects.
+    """Of the world model's own ensemble, over the noise that the model expects in that step.
 
-    The first alone seeks ever more violent motion, which stays hard to predict. The second alone seeks fine,
-    quiet motion, and shuns contacts and frontiers, where the model expects noise too.
+    Violent motion is hard to predict however much of it has been seen. The spread alone would seek ever more of it.
     """
 
     reads = "latent"
-    updates: Tensor
-    usual_noise: Tensor
 
     def __init__(self, model: WorldModel) -> None:
         super().__init__(Sizes(model.latent_size, model.action_size))
         # Methods, so that the weights stay the model's.
         self._spread, self._noise = model.ensemble.disagreement, model.rssm.expected_noise
-        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("usual_noise", torch.ones(()))
-
-    def learn(self, transitions: Transitions) -> None:
-        self.updates += 1
-        self.usual_noise.lerp_(self._noise(transitions.next_state).detach().mean(), _AVERAGE_RATE)
 
     def score(self, transitions: Transitions) -> Tensor:
-        noise, divides = self._noise(transitions.next_state) / self.usual_noise, self.updates // _UPDATES_A_TURN % 2
-        return self._spread(transitions.state, transitions.action) / torch.where(divides > 0, noise, 1)
+        return self._spread(transitions.state, transitions.action) / self._noise(transitions.next_state)
 
 
 class FeatureDisagreement(Objective):

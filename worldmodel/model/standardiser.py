@@ -7,36 +7,32 @@ from torch import Tensor, nn
 from tasks.spaces import Spaces
 from worldmodel.model.senses import pooled, segment_sizes
 
-_SLOWEST_RATE, _MOST_GROWTH = 2e-3, 4
+_SLOWEST_RATE = 2e-3
 _LEAST, _LEAST_OF_FLAGS, _LEAST_OF_PIXELS = 1e-4, 0.25, 1.0
 
 
 class Standardiser(nn.Module):
     """x ↦ 2 asinh((x − μ) / 2σ): nearly linear for typical values, logarithmic for outliers.
 
-    σ stays as it was in the first batches, while that is at least a quarter of what it has become. Otherwise an
-    explorer that finds violent motion would blur the quiet motion that most tasks need.
     A picture's pixels each have their own μ, which removes a fixed background, and share one σ.
     An angle that can wind on gains its cosine and sine, so that what is learned in one turn holds in all.
     """
 
     mean: Tensor
     variance: Tensor
-    early_variance: Tensor
     count: Tensor
     least: Tensor
     angles: Tensor
 
-    def __init__(self, spaces: Spaces, early_batches: int = 50) -> None:
+    def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self._size, self._sizes, self._early_batches = spaces.observation_size, segment_sizes(spaces), early_batches
+        self._size, self._sizes = spaces.observation_size, segment_sizes(spaces)
         self.register_buffer("angles", torch.tensor(spaces.angles, dtype=torch.int64), persistent=False)
         least = _LEAST + _LEAST_OF_FLAGS * spaces.is_flag + _LEAST_OF_PIXELS * spaces.is_pixel
         least = np.append(least, np.full(2 * len(spaces.angles), _LEAST))
         self.register_buffer("least", torch.tensor(least, dtype=torch.float32), persistent=False)
         self.register_buffer("mean", torch.zeros_like(self.least))
         self.register_buffer("variance", torch.ones_like(self.least))
-        self.register_buffer("early_variance", torch.ones_like(self.least))
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, observation: Tensor) -> Tensor:
@@ -52,7 +48,6 @@ class Standardiser(nn.Module):
         rows = self._extended(observation).flatten(0, -2)
         self.mean.lerp_(rows.mean(0), rate)
         self.variance.lerp_(pooled((rows - self.mean).square().mean(0), self._sizes), rate)
-        self.early_variance.copy_(torch.where(self.count <= self._early_batches, self.variance, self.early_variance))
 
     def _extended(self, observation: Tensor) -> Tensor:
         if not len(self.angles):
@@ -61,4 +56,4 @@ class Standardiser(nn.Module):
         return torch.cat([observation, angles.cos(), angles.sin()], -1)
 
     def _deviation(self) -> Tensor:
-        return self.early_variance.clamp(self.variance / _MOST_GROWTH**2, self.variance).sqrt() + self.least
+        return self.variance.sqrt() + self.least

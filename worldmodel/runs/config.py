@@ -52,7 +52,7 @@ class AdaptSettings:
     """Of the policy. With 0, only MPC can act."""
     rewarded_starts: Share = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
-    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1, held_noise=0.5)
+    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
 
