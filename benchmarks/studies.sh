@@ -36,7 +36,7 @@ tv)
     ;;
 tv_imagination)
     compare tv_imagination tv-maze-noise --learner imagination --explorers disagreement,prediction-error \
-        --seeds 3 --steps 16k "$@"
+        --seeds 3 --steps 32k "$@"
     ;;
 returning)
     compare returning trap-chain-30 --explorers go-explore,go-explore-policy --seeds 10 --steps 100k --stop-at-success "$@"

@@ -1,6 +1,7 @@
 """For each bonus, the property that defines it."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from planners.bonus import Bonus
 from planners.features import Features
 from planners.objectives.base import Sizes, Transitions
 from planners.objectives.counts import Count, SimHash
-from planners.objectives.disagreement import FeatureDisagreement
+from planners.objectives.disagreement import Disagreement, FeatureDisagreement
 from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.pseudo_count import PseudoCount, pseudo_count
@@ -94,6 +95,14 @@ def test_prediction_error_tires_of_a_fan_and_never_of_a_tv_where_disagreement_do
     assert tv[-20:].mean() > 0.75  # four fifths of the values are unit noise
     spread = train(FeatureDisagreement(Sizes(5, 1)), TV, 250)
     assert spread[-20:].mean() < 0.35 * spread[0]
+
+
+@pytest.mark.parametrize(("amounts", "expected"), [(1, [8, 0.75]), (0, [4, 1.5])])
+def test_disagreement_is_the_spread_over_the_expected_noise_or_with_choices_its_root(amounts, expected):
+    model = SimpleNamespace(latent_size=2, action_size=1, actions=SimpleNamespace(amounts=amounts))
+    model.ensemble = SimpleNamespace(disagreement=lambda state, action: state[:, 0])
+    model.rssm = SimpleNamespace(expected_noise=lambda state: state[:, 1])
+    assert Disagreement(model).score(arriving([[2, 0.25], [3, 4]])).tolist() == expected
 
 
 def test_icm_ignores_noise_unless_the_agent_has_the_remote():

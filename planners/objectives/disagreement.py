@@ -16,6 +16,7 @@ class Disagreement(Objective):
     """Of the world model's own ensemble, over the noise that the model expects in that step.
 
     Violent motion is hard to predict however much of it has been seen. The spread alone would seek ever more of it.
+    But the model expects noise at a frontier too, so where all actions are choices, as in a maze, its root is used.
     """
 
     reads = "latent"
@@ -24,9 +25,10 @@ class Disagreement(Objective):
         super().__init__(Sizes(model.latent_size, model.action_size))
         # Methods, so that the weights stay the model's.
         self._spread, self._noise = model.ensemble.disagreement, model.rssm.expected_noise
+        self._power = 1 if model.actions.amounts else 0.5
 
     def score(self, transitions: Transitions) -> Tensor:
-        return self._spread(transitions.state, transitions.action) / self._noise(transitions.next_state)
+        return self._spread(transitions.state, transitions.action) / self._noise(transitions.next_state) ** self._power
 
 
 class FeatureDisagreement(Objective):
