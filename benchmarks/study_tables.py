@@ -26,7 +26,7 @@ SHOWN = {  # each study's columns, and its figure
     "tv": (["time at TV", "coverage"], "tv-maze-noise-coverage"),
     "tv_imagination": (["time at TV", "coverage"], None),
     "returning": (["succeeded", "steps to it"], "trap-chain-30-coverage"),
-    "control": (["coverage", "adapted: stand", "adapted: walk"], "walker-coverage"),
+    "control": (["coverage", "adapted: stand", "adapted: walk"], "walker-walk-coverage"),
 }
 
 
