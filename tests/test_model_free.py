@@ -161,10 +161,12 @@ def test_go_explore_returns_by_restoring_or_by_policy_and_the_policy_costs_steps
     assert all(episode.observations[0] == 0 for episode in runs[1].episodes())
 
 
-def test_go_explore_robustifies_its_best_trajectory(explore):
-    run = explore("trap-chain-10", "go-explore", episodes=120, task_weight=1)
-    imitated = list(run.episodes())[-1]
-    assert (imitated.restored, imitated.terminated, len(imitated)) == (False, True, 9)
+@pytest.mark.parametrize("seed", [0, 3])
+def test_go_explore_robustifies_its_best_trajectory_as_soon_as_it_has_one(explore, seed):
+    episodes = list(explore("trap-chain-10", "go-explore", episodes=160, task_weight=1, seed=seed).episodes())
+    found = next(number for number, episode in enumerate(episodes) if episode.terminated)
+    imitated = [episodes[number] for number in range(19, 160, 20) if number > found]
+    assert {(each.restored, each.terminated, len(each)) for each in imitated} == {(False, True, 9)}
 
 
 def test_go_explore_restores_dm_control_and_a_model_is_fitted_to_its_episodes(tmp_path):

@@ -115,6 +115,8 @@ class GoExplore(Random):
     def _robustify(self) -> None:
         """Imitate the best trajectory, from states with noise on them, so that a small slip does not derail it."""
         if self.robust and (route := self.archive.trajectory(self.archive.best())):
+            # Where a state recurs, only its last action led on. The earlier ones would teach a loop.
+            route = list({tuple(step["state"]): step for step in route}.values())
             states = self._standard([step["state"] for step in route] * _COPIES)
             actions = torch.tensor([step["action"] for step in route] * _COPIES)
             self.robust.fit(states + _NOISE * torch.randn_like(states), actions, 10 * _UPDATES)
