@@ -20,8 +20,8 @@ from pathlib import Path
 
 from provenance import provenance
 
-from worldmodel.experiment.launch import explore
-from worldmodel.tracking.store import import_mlflow
+from worldmodel.api.explore import explore
+from worldmodel.tracking.backend import import_mlflow
 
 SETTINGS = {"preset": "tiny", "steps": 2400, "save.every": 300, "collect.episode_limit": 220, "collect.prefill": 200}
 

@@ -14,8 +14,8 @@ from provenance import provenance
 from zero_shot import RESULTS, add_row, explored_seconds
 
 import worldmodel as wm
-from worldmodel.experiment.open_loop import open_loop
-from worldmodel.quantities import parse_count
+from worldmodel.core.config_types import parse_count
+from worldmodel.evaluation.open_loop import open_loop
 
 
 def backwards(physics):
@@ -32,9 +32,9 @@ CASES = {
 
 def save_open_loop(run, path):
     """Every second frame that the model predicts from actions alone, under the truth, and its error by horizon."""
-    store = run.site.folder.episodes()
+    store = run.context.folder.episodes()
     result = open_loop(run.model, list(store.read(start=len(store) - 8)))
-    rows = [np.hstack(each[:24:2].reshape(-1, *run.site.folder.spaces.observation.shape)) for each in result[:2]]
+    rows = [np.hstack(each[:24:2].reshape(-1, *run.context.folder.spaces.observation.shape)) for each in result[:2]]
     Image.fromarray(np.vstack(rows).clip(0, 255).astype(np.uint8).repeat(2, 0).repeat(2, 1)).save(path)
     for ahead in (1, 5, 10, 20, 40):
         print(

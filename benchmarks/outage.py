@@ -17,7 +17,7 @@ from pathlib import Path
 from provenance import provenance
 
 from worldmodel.runs.folder import RunFolder, mlflow_location
-from worldmodel.tracking.store import import_mlflow
+from worldmodel.tracking.backend import import_mlflow
 
 STEPS = 200_000
 

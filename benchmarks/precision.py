@@ -9,7 +9,7 @@ backwards. It shows what bfloat16 does to learning, and nothing about speed.
 import sys
 
 from worldmodel.cli import main
-from worldmodel.nn import acceleration
+from worldmodel.core.nn import compute
 
 
 def rounded(values):
@@ -17,6 +17,6 @@ def rounded(values):
 
 
 if __name__ == "__main__":
-    acceleration.fast_product = lambda x, weight: rounded(rounded(x) @ rounded(weight))
+    compute.fast_product = lambda x, weight: rounded(rounded(x) @ rounded(weight))
     # The compiler would drop the round trips.
     sys.exit(main([*sys.argv[1:], "--compute.compile", "false"]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tasks.workers import available_cores
-from worldmodel.nn.acceleration import has_bfloat16
+from worldmodel.core.nn.compute import has_bfloat16
 
 
 def provenance():

@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 from provenance import provenance
 
-from planners.explorers import EXPLORERS
-from tasks import environments
-from tasks.recorder import Recorder
-from worldmodel.experiment.exploration import Exploration
-from worldmodel.experiment.explorer_module import Plan
-from worldmodel.nn.acceleration import accelerated
-from worldmodel.nn.team import Team
+from planners.registry import EXPLORERS
+from tasks.envs import registry
+from tasks.envs.recorder import Recorder
+from worldmodel.core.nn.compute import compute_context
+from worldmodel.core.nn.distributed import DistributedContext
+from worldmodel.exploration.base import ExplorationSpec
+from worldmodel.exploration.plan2explore import Plan2Explore
 from worldmodel.runs.presets import from_preset
 
 
@@ -38,13 +38,13 @@ def ms_per_update(module, updates=50):
 
 
 def main():
-    with closing(Recorder(environments.resolve("dmc/walker"), 2, 1000)) as recorder:
+    with closing(Recorder(registry.resolve("dmc/walker"), 2, 1000)) as recorder:
         recorder.reset(seed=0)
         episode = [recorder.step(action, 0) for action in np.random.default_rng(0).uniform(-1, 1, (500, 6))][-1].episode
     config = from_preset("cpu")
-    plan = Plan(None, config, None, EXPLORERS[config.explorer], episode.spaces, exact=True)
-    with accelerated(config.compute, seed=0) as device:
-        small, large = (Exploration(plan, device, Team()) for _ in range(2))
+    spec = ExplorationSpec(None, config, None, EXPLORERS[config.explorer], episode.spaces, exact=True)
+    with compute_context(config.compute, seed=0) as device:
+        small, large = (Plan2Explore(spec, device, DistributedContext()) for _ in range(2))
         for module in (small, large):
             for _ in range(100):
                 module.replay.add_episode(episode)

@@ -22,7 +22,7 @@ from provenance import provenance
 from speed_sides import SHAPES
 
 from tasks.workers import available_cores
-from worldmodel.nn.acceleration import has_bfloat16
+from worldmodel.core.nn.compute import has_bfloat16
 
 
 class Side:

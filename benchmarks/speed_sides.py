@@ -9,7 +9,7 @@ import time
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tasks import rendering
+from tasks.physics import rendering
 from tasks.workers import available_cores
 from worldmodel.runs.presets import from_preset
 
@@ -77,16 +77,16 @@ def count(*modules):
 
 def ours(config, stopwatch, with_task):
     import worldmodel
-    from worldmodel.experiment import exploration, training
-    from worldmodel.experiment.task_learner import TaskLearner
-    from worldmodel.nn import acceleration
+    from worldmodel.adaptation.task_module import TaskModule
+    from worldmodel.core.nn import compute
+    from worldmodel.exploration import plan2explore, train
 
-    class Timed(exploration.Exploration):
+    class Timed(plan2explore.Plan2Explore):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             parts = [self.learner.model, self.explorer.planner.actor, self.explorer.planner.critics]
             if with_task:
-                self.task = TaskLearner(self.agent.model, config.adapt)
+                self.task = TaskModule(self.agent.model, config.adapt)
                 self._optimisers = self.configure_optimizers()
                 parts += [self.task.reward.head, self.task.policy.actor, self.task.policy.critics]
                 self.explorer.learn = self.beside_task(self.explorer.learn)
@@ -94,24 +94,24 @@ def ours(config, stopwatch, with_task):
 
         def beside_task(self, explore):
             # One step of the reward head, then one of the task's actor and critic.
-            return lambda replayed: self.task.policy.learn(replayed) | explore(replayed)
+            return lambda encoded: self.task.policy.learn(encoded) | explore(encoded)
 
         def learn(self):
             if self.updates == 1:
                 with FlopCounterMode(display=False) as counter:
-                    acceleration._mode.compile, compiling = False, acceleration._mode.compile
+                    compute._mode.compile, compiling = False, compute._mode.compile
                     self.update()
-                    acceleration._mode.compile = compiling
+                    compute._mode.compile = compiling
                 stopwatch.facts["gflop_per_update"] = counter.get_total_flops() / 1e9
             stopwatch.time(super().learn)
 
         def training_step(self, batch):
             # As in SheepRL, the random steps at the start earn no updates.
-            if self.ledger.steps < config.collect.prefill:
-                self.ledger.actions = 0
+            if self.episode_log.steps < config.collect.prefill:
+                self.episode_log.actions = 0
             super().training_step(batch)
 
-    training.Exploration = Timed
+    train.Plan2Explore = Timed
     settings = config.flat() | {"steps": 200_000, "action_repeat": ACTION_REPEAT}
     worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
 

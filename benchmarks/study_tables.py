@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tables import DOCS, fill, markdown
 
-from worldmodel.comparison.findings import RECORD
-from worldmodel.report.comparison_table import table_rows, with_interval
+from worldmodel.comparison.results import RECORD
+from worldmodel.report.tables import table_rows, with_interval
 
 RESULTS = Path(__file__).parent / "results" / "studies"
 SUCCESS = ["succeeded", "first success"]

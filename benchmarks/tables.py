@@ -88,8 +88,8 @@ def forecast_figure(rows):
     axes.legend(frameon=False)
     figure.savefig(DOCS / "forecast.png", dpi=110)
     rank = stats.spearmanr([float(row["forecast"]) for row in rows], [float(row["mean"]) for row in rows]).statistic
-    picture = "![Forecast against real return](forecast.png)"
-    return f"Over {len(rows)} zero-shot actors, the rank correlation is **{rank:.2f}**.\n\n{picture}"
+    image = "![Forecast against real return](forecast.png)"
+    return f"Over {len(rows)} zero-shot actors, the rank correlation is **{rank:.2f}**.\n\n{image}"
 
 
 def curves_figure(rows, paper):

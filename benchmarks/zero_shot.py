@@ -17,7 +17,7 @@ import filelock
 from provenance import provenance
 
 import worldmodel as wm
-from worldmodel.quantities import parse_count
+from worldmodel.core.config_types import parse_count
 
 RESULTS = Path(__file__).parent / "results" / "zero_shot.csv"
 TASKS = {

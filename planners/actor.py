@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from worldmodel.model.world import WorldModel
-from worldmodel.nn.distributions import Gaussian, squashed_sample
-from worldmodel.nn.layers import MLP
+from worldmodel.core.nn.distributions import Gaussian, squashed_sample
+from worldmodel.core.nn.layers import MLP
+from worldmodel.core.world_model import WorldModel
 
-_MIN_DEVIATION = 0.1
+_MIN_STD = 0.1
 
 
-class Draw(NamedTuple):
+class ActionSample(NamedTuple):
     action: Tensor
     entropy: Tensor
     """[..., 2]: that of the amounts together, and that of the choices together."""
-    log_chance: Tensor
+    log_prob: Tensor
     """Of the choices that were made."""
 
 
@@ -27,32 +27,34 @@ class Actor(nn.Module):
         self.actions = model.actions
         self.network = MLP(model.latent_size, units, 2, 2 * model.action_size, members, output_gain=0.01)
 
-    def likeliest(self, latent: Tensor) -> Tensor:
+    def mode(self, latent: Tensor) -> Tensor:
         return self.actions.nearest(self._squashed(self.network(latent).chunk(2, -1)[0]))
 
-    def sample(self, latent: Tensor, noise: Tensor) -> Draw:
+    def sample(self, latent: Tensor, noise: Tensor) -> ActionSample:
         """From standard normal `noise` [..., A]. Amounts carry a gradient, and choices do not."""
         actions, (mean, raw) = self.actions, self.network(latent).chunk(2, -1)
-        deviation = _MIN_DEVIATION + (1 - _MIN_DEVIATION) * torch.sigmoid(actions.amounts_of(raw) + 1)
-        amounts, entropy = squashed_sample(Gaussian(actions.amounts_of(mean), deviation), actions.amounts_of(noise))
-        if not actions.choices:
+        std = _MIN_STD + (1 - _MIN_STD) * torch.sigmoid(actions.continuous_of(raw) + 1)
+        continuous, entropy = squashed_sample(Gaussian(actions.continuous_of(mean), std), actions.continuous_of(noise))
+        if not actions.discrete_parts:
             nothing = torch.zeros_like(entropy)
-            return Draw(amounts, torch.stack([entropy, nothing], -1), nothing)
-        log_chances = actions.options_of(mean).log_softmax(-1)
+            return ActionSample(continuous, torch.stack([entropy, nothing], -1), nothing)
+        log_probs = actions.classes_of(mean).log_softmax(-1)
         gumbel = -(-torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log()).log()
-        scores = log_chances.detach() + actions.options_of(gumbel)
-        chosen = log_chances.gather(-1, scores.argmax(-1, keepdim=True)).sum((-2, -1))
-        entropies = torch.stack([entropy, -(log_chances.exp() * log_chances).sum((-2, -1))], -1)
-        return Draw(actions.join(amounts, scores), entropies, chosen)
+        scores = log_probs.detach() + actions.classes_of(gumbel)
+        chosen = log_probs.gather(-1, scores.argmax(-1, keepdim=True)).sum((-2, -1))
+        entropies = torch.stack([entropy, -(log_probs.exp() * log_probs).sum((-2, -1))], -1)
+        return ActionSample(actions.join(continuous, scores), entropies, chosen)
 
-    def shortfall(self, entropy: Tensor, target: float) -> Tensor:
+    def entropy_error(self, entropy: Tensor, target: float) -> Tensor:
         """How far entropies [..., 2] lie below a `target` for one amount.
 
         Amounts held to it spread over e^target / 2 of their range. Choices keep that share of their most entropy.
         """
-        amounts, choices = entropy.unbind(-1)
-        share = choices / max(self.actions.most_entropy, 1e-9)
-        return torch.stack([target - amounts / max(self.actions.amounts, 1), 2 * (math.exp(target) / 2 - share)], -1)
+        continuous, choices = entropy.unbind(-1)
+        share = choices / max(self.actions.max_entropy, 1e-9)
+        return torch.stack(
+            [target - continuous / max(self.actions.continuous, 1), 2 * (math.exp(target) / 2 - share)], -1
+        )
 
     def _squashed(self, mean: Tensor) -> Tensor:
-        return torch.where(self.actions.is_choice, mean, torch.tanh(mean))
+        return torch.where(self.actions.is_discrete, mean, torch.tanh(mean))

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from planners.actor import Actor, Draw
+from planners.actor import ActionSample, Actor
 from planners.base import Planner
 from planners.objectives.base import Transitions
 from planners.returns import lambda_returns, survival
-from planners.streams import Stream
-from worldmodel.model.learner import Metrics, Replayed
-from worldmodel.model.world import WorldModel
-from worldmodel.nn.acceleration import fused
-from worldmodel.nn.copies import follow, slow_copy
-from worldmodel.nn.layers import MLP
-from worldmodel.nn.optimiser import Soap
-from worldmodel.quantities import Discount, Number, Positive, Share, Size
+from planners.reward_streams import RewardStream
+from worldmodel.core.config_types import Discount, Fraction, Number, Positive, Size
+from worldmodel.core.model_learner import EncodedBatch, Metrics
+from worldmodel.core.nn.compute import compiled
+from worldmodel.core.nn.copies import ema_update, target_copy
+from worldmodel.core.nn.layers import MLP
+from worldmodel.core.nn.soap import Soap
+from worldmodel.core.world_model import WorldModel
 
 _SLOW_CRITIC_RATE = 0.05
 _TEMPERATURE_RATE = 0.03
@@ -33,7 +33,7 @@ class ActorSettings:
     """Imagined rollouts in each update, for each reward."""
     horizon: Size = 10
     discount: Discount = 0.98
-    return_mix: Share = 0.9
+    td_lambda: Fraction = 0.9
     """λ."""
     entropy: Number = -0.6
     """The entropy that the actor is held to, for each amount. A uniform one has 0.69."""
@@ -43,12 +43,12 @@ class ActorSettings:
         return members * self.starts * self.units**2
 
 
-class Rollouts(NamedTuple):
+class ImaginedRollouts(NamedTuple):
     """[M, H, N, ...]"""
 
     transitions: Transitions
     entropy: Tensor
-    log_chance: Tensor
+    log_prob: Tensor
 
 
 class ActorCritic(Planner):
@@ -59,7 +59,9 @@ class ActorCritic(Planner):
 
     log_temperature: Tensor
 
-    def __init__(self, model: WorldModel, streams: Sequence[Stream], settings: ActorSettings, members: int = 1) -> None:
+    def __init__(
+        self, model: WorldModel, streams: Sequence[RewardStream], settings: ActorSettings, members: int = 1
+    ) -> None:
         super().__init__()
         self.settings, self.members = settings, members
         # Bound methods, so that the model's weights are not counted among the planner's.
@@ -70,17 +72,17 @@ class ActorCritic(Planner):
         self.actor = Actor(model, settings.units, members).to(model.device)
         critics = (MLP(model.latent_size, settings.units, 2, 1, members, output_gain=0.01) for _ in streams)
         self.critics = nn.ModuleList(critics).to(model.device)
-        self.slow_critics = slow_copy(self.critics)
+        self.slow_critics = target_copy(self.critics)
         self.actor_optimiser = Soap(self.actor.parameters(), settings.learning_rate, clip=1)
         self.critic_optimiser = Soap(self.critics.parameters(), settings.learning_rate, clip=1)
         self.register_buffer("log_temperature", torch.full((members, 2), math.log(1e-2), device=model.device))
 
-    def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+    def act(self, latent: Tensor, planner_state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         if not explore:
-            return self.actor.likeliest(latent), memory
+            return self.actor.mode(latent), planner_state
         return self.actor.sample(
             latent, torch.randn(len(latent), self._action_size, device=latent.device)
-        ).action, memory
+        ).action, planner_state
 
     def value(self, latent: Tensor) -> Tensor:
         critics = zip(self._streams, self.slow_critics, strict=True)
@@ -90,11 +92,11 @@ class ActorCritic(Planner):
         for stream in self._streams:
             stream.watch(fresh, first)
 
-    def learn(self, replayed: Replayed) -> Metrics:
+    def learn(self, encoded: EncodedBatch) -> Metrics:
         metrics: Metrics = {}
         for stream in self._streams:
-            metrics |= stream.learn(replayed)
-        latent, terminal = replayed.latent.flatten(0, 1), replayed.batch.terminal.flatten()
+            metrics |= stream.learn(encoded)
+        latent, terminal = encoded.latent.flatten(0, 1), encoded.batch.terminal.flatten()
         chosen = torch.randint(len(latent), (self.members, self.settings.starts), device=latent.device)
         return metrics | {name: value.mean() for name, value in self.improve(latent[chosen], terminal[chosen]).items()}
 
@@ -106,39 +108,39 @@ class ActorCritic(Planner):
 
         critic_loss = self._critic_loss(rollouts.transitions.state.detach(), returns.detach(), weight.detach())
         self.critic_optimiser.minimise(critic_loss.sum())
-        follow(self.slow_critics, self.critics, _SLOW_CRITIC_RATE)
+        ema_update(self.slow_critics, self.critics, _SLOW_CRITIC_RATE)
 
         entropy = rollouts.entropy.detach().mean((1, 2))
-        shortfall = self.actor.shortfall(entropy, self.settings.entropy).clamp(-1, 1)
-        self.log_temperature.add_(_TEMPERATURE_RATE * shortfall).clamp_(*_LOG_TEMPERATURES)
+        entropy_error = self.actor.entropy_error(entropy, self.settings.entropy).clamp(-1, 1)
+        self.log_temperature.add_(_TEMPERATURE_RATE * entropy_error).clamp_(*_LOG_TEMPERATURES)
         return {
             "actor/return": mean_return.detach(),
             "actor/entropy": entropy.sum(-1),
             "critic/loss": critic_loss.detach(),
         }
 
-    def imagine(self, starts: Tensor) -> Rollouts:
+    def imagine(self, starts: Tensor) -> ImaginedRollouts:
         shape = (self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self._action_size, device=starts.device)
         state_noise = torch.randn(*shape, self._noise_size, device=starts.device)
         # With a gradient like every later state, so that one compiled step serves all. Choices need none.
-        latent, steps = starts.detach().requires_grad_(self.actor.actions.amounts > 0), []
+        latent, steps = starts.detach().requires_grad_(self.actor.actions.continuous > 0), []
         for noises in zip(action_noise, state_noise, strict=True):
-            draw, next_latent = self._imagine_step(latent, *noises)
-            steps.append((latent, draw.action, next_latent, draw.entropy, draw.log_chance))
+            sample, next_latent = self._imagine_step(latent, *noises)
+            steps.append((latent, sample.action, next_latent, sample.entropy, sample.log_prob))
             latent = next_latent
-        *transitions, entropy, log_chance = (torch.stack(values, 1) for values in zip(*steps, strict=True))
-        return Rollouts(Transitions(*transitions), entropy, log_chance)
+        *transitions, entropy, log_prob = (torch.stack(values, 1) for values in zip(*steps, strict=True))
+        return ImaginedRollouts(Transitions(*transitions), entropy, log_prob)
 
-    @fused
-    def _imagine_step(self, latent: Tensor, action_noise: Tensor, state_noise: Tensor) -> tuple[Draw, Tensor]:
+    @compiled
+    def _imagine_step(self, latent: Tensor, action_noise: Tensor, state_noise: Tensor) -> tuple[ActionSample, Tensor]:
         # The actor's input carries no gradient; the state and action that enter the dynamics do.
-        draw = self.actor.sample(latent.detach(), action_noise)
-        action = draw.action if self.actor.actions.amounts else draw.action.detach()
-        return draw._replace(action=action), self._predict(latent, action, state_noise)
+        sample = self.actor.sample(latent.detach(), action_noise)
+        action = sample.action if self.actor.actions.continuous else sample.action.detach()
+        return sample._replace(action=action), self._predict(latent, action, state_noise)
 
-    @fused
-    def _actor_loss(self, rollouts: Rollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    @compiled
+    def _actor_loss(self, rollouts: ImaginedRollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """−(Σ weight · λ-return + temperature · entropy), with each stream's returns and the states' weights.
 
         Amounts take their gradient through the dynamics, and choices by REINFORCE.
@@ -150,18 +152,18 @@ class ActorCritic(Planner):
         returns = [self._returns(stream, critic, imagined, continues) for stream, critic in pairs]
         total = torch.stack([stream.weight * each for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
         gain = horizon * total + (self.log_temperature.exp()[:, None, None] * rollouts.entropy).sum(-1)
-        if self.actor.actions.choices:
-            gain = gain + rollouts.log_chance * horizon * (total - self.value(imagined.state)).detach()
+        if self.actor.actions.discrete_parts:
+            gain = gain + rollouts.log_prob * horizon * (total - self.value(imagined.state)).detach()
         return -(weight * gain).mean((1, 2)).sum(), torch.stack(returns).detach(), weight, total.detach().mean((1, 2))
 
-    def _returns(self, stream: Stream, critic: nn.Module, imagined: Transitions, continues: Tensor) -> Tensor:
+    def _returns(self, stream: RewardStream, critic: nn.Module, imagined: Transitions, continues: Tensor) -> Tensor:
         discount, value = stream.discount or self.settings.discount, critic(imagined.next_state).squeeze(-1)
         reward = (1 - discount) * stream.score(imagined)
-        if stream.crosses_ends:  # the model cannot imagine a reset, so what follows one is worth the average
+        if stream.non_episodic:  # the model cannot imagine a reset, so what follows one is worth the average
             reward = reward + discount * (1 - continues) * value.detach().mean((1, 2), keepdim=True)
-        return lambda_returns(reward, value, discount * continues, self.settings.return_mix)
+        return lambda_returns(reward, value, discount * continues, self.settings.td_lambda)
 
-    @fused
+    @compiled
     def _critic_loss(self, latent: Tensor, returns: Tensor, weight: Tensor) -> Tensor:
         values = torch.stack([critic(latent).squeeze(-1) for critic in self.critics])
         return (weight * (values - returns).square()).sum(0).mean((1, 2))

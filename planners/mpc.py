@@ -9,8 +9,8 @@ from torch import Tensor
 from planners.actor_critic import ActorCritic
 from planners.base import Planner
 from planners.reward_head import RewardHead
-from worldmodel.model.world import WorldModel
-from worldmodel.quantities import Length, Positive, Size
+from worldmodel.core.config_types import Length, Positive, Size
+from worldmodel.core.world_model import WorldModel
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,19 @@ class Mpc(Planner):
         super().__init__()
         self._model, self._reward, self._policy, self._settings = model, reward, policy, settings
 
-    def initial_memory(self, latent: Tensor) -> Tensor:
+    def initial_state(self, latent: Tensor) -> Tensor:
         return latent.new_zeros(len(latent), self._settings.horizon, self._model.action_size)
 
-    def act(self, latent: Tensor, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        settings, plan, actions = self._settings, memory, self._model.actions
-        deviation = settings.deviation * (1 + actions.is_choice)  # a choice changes only past a difference of 1
+    def act(self, latent: Tensor, planner_state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        settings, plan, actions = self._settings, planner_state, self._model.actions
+        deviation = settings.deviation * (1 + actions.is_discrete)  # a choice changes only past a difference of 1
         for iteration in range(settings.iterations):
             noise = torch.randn(settings.samples, *plan.shape, device=plan.device)
             corrections = plan + deviation / 2**iteration * noise
             corrections[0], corrections[1] = 0, plan  # the policy itself, and the plan so far
             returns, corrections = self._imagined_returns(latent, corrections)
             plan = einsum(mppi_weights(returns, settings.temperature), corrections, "s n, s n h a -> n h a")
-        action = self._policy.act(latent, memory, explore)[0] + plan[:, 0]
+        action = self._policy.act(latent, planner_state, explore)[0] + plan[:, 0]
         return actions.nearest(action), torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
 
     def _imagined_returns(self, start: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from worldmodel.model.world import WorldModel
-from worldmodel.nn.copies import frozen_view
-from worldmodel.nn.layers import MLP
-from worldmodel.nn.optimiser import Soap
+from worldmodel.core.nn.copies import frozen_view
+from worldmodel.core.nn.layers import MLP
+from worldmodel.core.nn.soap import Soap
+from worldmodel.core.world_model import WorldModel
 
 LEARNING_RATE = 3e-3
 

@@ -9,9 +9,9 @@ from gymnasium import spaces as gym_spaces
 
 from tasks.episodes import Episode
 from tasks.errors import UserError
-from tasks.simulator import Simulator
-from tasks.space_records import leaves
-from tasks.spaces import Spaces
+from tasks.physics.simulator import Simulator
+from tasks.spaces.observations import Spaces
+from tasks.spaces.serialise import leaves
 
 Cell = tuple[int, ...]
 CellOf = Callable[[Any], Hashable]

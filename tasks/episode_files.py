@@ -12,10 +12,12 @@ import numpy as np
 
 from tasks.episodes import Episode, rows_of
 from tasks.errors import UserError
-from tasks.spaces import Spaces
+from tasks.spaces.observations import Spaces
 
 _SCENE = "scene/"
-_SCALARS = ("terminated", "restored", "seed", "stream", "began")
+_FORMAT_1 = {"env_index": "stream"}
+"""The names that arrays have in files of format 1."""
+_SCALARS = ("terminated", "restored", "seed", "env_index", "began")
 
 
 def to_bytes(episodes: Sequence[Episode]) -> bytes:
@@ -37,7 +39,9 @@ def read(source: Path | bytes, spaces: Spaces, without: Collection[str] = ()) ->
     """The arrays named in `without` are not read, and have no columns."""
     with _opened(source) as file:
         scene = {name.removeprefix(_SCENE): file[name] for name in file if name.startswith(_SCENE)}
-        columns: dict[str, list[Any]] = {name: file[name].tolist() for name in _SCALARS}
+        columns: dict[str, list[Any]] = {
+            name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS
+        }
         for name, counts in rows_of(file["lengths"], file["steps"]).items():
             array = np.empty((counts.sum(), 0)) if name in without else file[name]
             columns[name] = np.split(array, counts.cumsum()[:-1])

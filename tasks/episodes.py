@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from tasks.scene import Scene
-from tasks.spaces import Spaces
+from tasks.physics.scene import Scene
+from tasks.spaces.observations import Spaces
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +41,7 @@ class Episode:
     """Whether it began at a snapshot, and not at one of the task's start states."""
     seed: int = 0
     """Of its reset."""
-    stream: int = 0
+    env_index: int = 0
     """Which of the run's environments it took place in."""
     began: int = 0
     """The rounds of actions that the run had taken before it."""
@@ -75,6 +75,11 @@ class Episode:
     def rewards(self) -> np.ndarray:
         """[T]: the environment's own reward for each action."""
         return self.sum_by_action(self.step_rewards)
+
+    @property
+    def succeeded(self) -> bool:
+        """A step paid more than 0; or, where steps only cost, the episode terminated."""
+        return bool(self.step_rewards.max() > 0 or (self.terminated and self.step_rewards.sum() < 0))
 
     def sum_by_action(self, values: np.ndarray) -> np.ndarray:
         """[S, ...] to [T, ...]."""

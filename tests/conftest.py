@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import worldmodel as wm
-from tasks import rendering
+from tasks.physics import rendering
 from tests.environments import Slider
-from worldmodel.tracking import store
+from worldmodel.tracking import backend
 
 torch.set_num_threads(1)
-store.import_mlflow()  # which turns its telemetry off
+backend.import_mlflow()  # which turns its telemetry off
 
 
 def needs(found, what):

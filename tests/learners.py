@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from planners.explorers import EXPLORERS
-from tasks.spaces import Spaces
-from worldmodel.experiment.exploration import Exploration
-from worldmodel.experiment.explorer_module import Plan
-from worldmodel.nn.team import Team
+from planners.registry import EXPLORERS
+from tasks.spaces.observations import Spaces
+from worldmodel.core.nn.distributed import DistributedContext
+from worldmodel.exploration.base import ExplorationSpec
+from worldmodel.exploration.plan2explore import Plan2Explore
 from worldmodel.runs.presets import from_preset
 
 
@@ -17,8 +17,10 @@ def exploration(device="cpu", noise=0.0, action_space=None, **settings):
     torch.manual_seed(0)
     config = from_preset("tiny").override(settings)
     spaces = Spaces(Box(-9, 9, (2,)), action_space or Box(-1, 1, (2,)))
-    module = Exploration(
-        Plan(None, config, None, EXPLORERS[config.explorer], spaces, False), torch.device(device), Team()
+    module = Plan2Explore(
+        ExplorationSpec(None, config, None, EXPLORERS[config.explorer], spaces, False),
+        torch.device(device),
+        DistributedContext(),
     )
     random = np.random.default_rng(0)
     actions = random.uniform(-1, 1, (2000, 2))

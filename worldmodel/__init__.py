@@ -10,16 +10,16 @@ if TYPE_CHECKING:
     from planners.objectives.base import Objective
     from tasks.episodes import Episode
     from tasks.errors import RunError, UserError
-    from tasks.extra_rewards import tolerance
+    from tasks.rewards.builtin import tolerance
+    from worldmodel.adaptation.forecast import Forecast
+    from worldmodel.api.explore import explore
+    from worldmodel.api.import_dataset import import_minari
+    from worldmodel.api.make_env import make_env
+    from worldmodel.api.policy import Policy
+    from worldmodel.api.run import Run, load
     from worldmodel.comparison.compare import compare
-    from worldmodel.comparison.findings import Comparison
-    from worldmodel.experiment.evaluation import Evaluation
-    from worldmodel.experiment.forecast import Forecast
-    from worldmodel.experiment.importing import import_minari
-    from worldmodel.experiment.launch import explore
-    from worldmodel.experiment.named_environment import make_env
-    from worldmodel.experiment.policy import Policy
-    from worldmodel.experiment.run import Run, load
+    from worldmodel.comparison.results import Comparison
+    from worldmodel.evaluation.returns import Evaluation
     from worldmodel.report.video import Video
 
 __all__ = [
@@ -47,22 +47,22 @@ os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 # Imported on first use, so that `worldmodel --help` does not wait for torch.
 _HOMES = {
-    "Comparison": "worldmodel.comparison.findings",
+    "Comparison": "worldmodel.comparison.results",
     "Episode": "tasks.episodes",
-    "Evaluation": "worldmodel.experiment.evaluation",
-    "Forecast": "worldmodel.experiment.forecast",
+    "Evaluation": "worldmodel.evaluation.returns",
+    "Forecast": "worldmodel.adaptation.forecast",
     "Objective": "planners.objectives.base",
-    "Policy": "worldmodel.experiment.policy",
-    "Run": "worldmodel.experiment.run",
+    "Policy": "worldmodel.api.policy",
+    "Run": "worldmodel.api.run",
     "RunError": "tasks.errors",
     "UserError": "tasks.errors",
     "Video": "worldmodel.report.video",
     "compare": "worldmodel.comparison.compare",
-    "explore": "worldmodel.experiment.launch",
-    "import_minari": "worldmodel.experiment.importing",
-    "load": "worldmodel.experiment.run",
-    "make_env": "worldmodel.experiment.named_environment",
-    "tolerance": "tasks.extra_rewards",
+    "explore": "worldmodel.api.explore",
+    "import_minari": "worldmodel.api.import_dataset",
+    "load": "worldmodel.api.run",
+    "make_env": "worldmodel.api.make_env",
+    "tolerance": "tasks.rewards.builtin",
 }
 
 

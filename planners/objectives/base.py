@@ -32,7 +32,7 @@ class Objective(nn.Module, ABC):
     """
     episodic: ClassVar[bool] = False
     """Whether a score depends on the episode so far, so that it cannot be computed again later."""
-    crosses_ends: ClassVar[bool] = False
+    non_episodic: ClassVar[bool] = False
     """Whether its return runs on across the end of an episode."""
 
     def __init__(self, sizes: Sizes) -> None:

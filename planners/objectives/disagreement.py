@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
-from worldmodel.model.ensemble import Ensemble, resampled, spread
-from worldmodel.model.world import WorldModel
-from worldmodel.nn.copies import follow, slow_copy
+from worldmodel.core.ensemble import Ensemble, resampled, spread
+from worldmodel.core.nn.copies import ema_update, target_copy
+from worldmodel.core.world_model import WorldModel
 
 _MEMBERS, _UNITS = 5, 64
 _AVERAGE_RATE, _SMALL_ERROR = 0.1, 0.01
@@ -25,7 +25,7 @@ class Disagreement(Objective):
         super().__init__(Sizes(model.latent_size, model.action_size))
         # Methods, so that the weights stay the model's.
         self._spread, self._noise = model.ensemble.disagreement, model.rssm.expected_noise
-        self._power = 1 if model.actions.amounts else 0.5
+        self._power = 1 if model.actions.continuous else 0.5
 
     def score(self, transitions: Transitions) -> Tensor:
         return self._spread(transitions.state, transitions.action) / self._noise(transitions.next_state) ** self._power
@@ -43,7 +43,7 @@ class FeatureDisagreement(Objective):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.ensemble = Ensemble(_MEMBERS, sizes.state, sizes.action, _UNITS, sizes.state)
-        self.averages = slow_copy(self.ensemble)
+        self.averages = target_copy(self.ensemble)
         self.register_buffer("errors", torch.zeros(sizes.state))
 
     def learn(self, transitions: Transitions) -> Tensor:
@@ -53,7 +53,7 @@ class FeatureDisagreement(Objective):
             self.ensemble(transitions.state * trust, transitions.action) - transitions.next_state
         ).square()
         self.errors.lerp_(errors.detach().mean((0, 1)), _AVERAGE_RATE)
-        follow(self.averages, self.ensemble, _AVERAGE_RATE)
+        ema_update(self.averages, self.ensemble, _AVERAGE_RATE)
         return ((errors * trust.square()).mean(-1) * chosen).mean()
 
     def score(self, transitions: Transitions) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
 from planners.objectives.prediction import UNITS, forward_error
-from worldmodel.nn.layers import MLP
+from worldmodel.core.nn.layers import MLP
 
 _FEATURES, _FORWARD_SHARE = 16, 0.2
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
-from worldmodel.nn.copies import follow, slow_copy
-from worldmodel.nn.layers import MLP
+from worldmodel.core.nn.copies import ema_update, target_copy
+from worldmodel.core.nn.layers import MLP
 
 UNITS = 64
 _OLDER_RATE = 0.02
@@ -39,12 +39,12 @@ class LearningProgress(PredictionError):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
-        self.older = slow_copy(self.model)
+        self.older = target_copy(self.model)
 
     def learn(self, transitions: Transitions) -> Tensor:
         loss = super().learn(transitions)
         if loss < forward_error(self.older, *transitions).mean():
-            follow(self.older, self.model, _OLDER_RATE)
+            ema_update(self.older, self.model, _OLDER_RATE)
         return loss
 
     def score(self, transitions: Transitions) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from planners.objectives.base import Objective, Sizes, Transitions
-from worldmodel.nn.layers import MLP
+from worldmodel.core.nn.layers import MLP
 
 _NEAR, _FAR = 4, 12
 """States at most `_NEAR` actions apart are within reach, and those more than `_FAR` apart are taken not to be."""

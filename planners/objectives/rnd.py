@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
-from worldmodel.nn.layers import MLP
+from worldmodel.core.nn.layers import MLP
 
 _UNITS, _FEATURES = 64, 32
 
@@ -11,7 +11,7 @@ _UNITS, _FEATURES = 64, 32
 class Rnd(Objective):
     """The error of a predictor of a fixed random network's output. Dying earns it nothing and costs it nothing."""
 
-    crosses_ends = True
+    non_episodic = True
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)

@@ -8,17 +8,17 @@ from typing import Any
 
 import worldmodel
 from tasks.errors import UserError
+from worldmodel.core.config_types import checked_count
 from worldmodel.progress import say
-from worldmodel.quantities import checked_count
 from worldmodel.runs.folder import MANIFEST, RunFolder
 from worldmodel.runs.summary import find_runs, summarise
-from worldmodel.tracking import store
+from worldmodel.tracking import backend
 
 Result = dict[str, Any]
 
 
 def demo(arguments: Namespace) -> Result:
-    from worldmodel.experiment.demo import run_demo
+    from worldmodel.cli.demo import run_demo
 
     episodes = checked_count("episodes", arguments.episodes, least=1)
     return run_demo(arguments.out, episodes, arguments.preset, arguments.config, arguments.settings)
@@ -26,7 +26,7 @@ def demo(arguments: Namespace) -> Result:
 
 def explore(arguments: Namespace) -> Result:
     if arguments.print_config:
-        from worldmodel.experiment.request import choose
+        from worldmodel.exploration.spec import choose
 
         folder = RunFolder(arguments.out) if arguments.out else None
         return {
@@ -91,7 +91,7 @@ def export(arguments: Namespace) -> Result:
 
 
 def doctor(arguments: Namespace) -> Result:
-    from worldmodel.experiment.doctor import examine
+    from worldmodel.cli.doctor import examine
 
     return examine(_runs_folder(arguments))
 
@@ -107,14 +107,14 @@ def list_runs(arguments: Namespace) -> Result:
 def ui(arguments: Namespace) -> Result:
     folder = _runs_folder(arguments)
     folder = folder.parent if (folder / MANIFEST).exists() else folder
-    uri = store.tracking_uri(folder)
+    uri = backend.tracking_uri(folder)
     if uri.startswith(("http:", "https:")):
-        return {"url": store.without_credentials(uri)}
-    if store.uses_own_store() and not (folder / store.STORE).exists():
-        raise UserError(f"There is no {store.STORE} in {folder}. Give a run, or the folder that holds your runs.")
+        return {"url": backend.without_credentials(uri)}
+    if backend.uses_own_store() and not (folder / backend.STORE).exists():
+        raise UserError(f"There is no {backend.STORE} in {folder}. Give a run, or the folder that holds your runs.")
     say(f"MLflow is starting at http://127.0.0.1:{arguments.port}/#/experiments?workflowType=machine_learning")
     say("Runs are under 'Model training', at the top left. Ctrl-C stops it.")
-    return store.serve(uri, arguments.port)
+    return backend.serve(uri, arguments.port)
 
 
 def _options(arguments: Namespace, *names: str) -> dict[str, Any]:

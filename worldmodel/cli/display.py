@@ -9,8 +9,7 @@ import yaml
 from rich.console import Console
 from rich.table import Table
 
-from worldmodel.report.comparison_table import audit_rows, table_rows
-from worldmodel.report.notebook import number
+from worldmodel.report.tables import audit_rows, number, table_rows
 
 
 def show(command: str, result: dict[str, Any]) -> None:

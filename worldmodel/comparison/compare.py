@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from planners import suitability
-from tasks import rewards as task_rewards
+from planners import registry
 from tasks.coverage import CellOf
-from tasks.environments import Factory, checked_kwargs, resolve
+from tasks.envs.registry import Factory, checked_kwargs, resolve
 from tasks.errors import RunError, UserError
-from tasks.rewards import RewardLike
+from tasks.rewards import base as task_rewards
+from tasks.rewards.base import RewardLike
 from tasks.user_code import load_object
 from tasks.workers import available_cores
-from worldmodel.comparison import pools
-from worldmodel.comparison.findings import RECORD, Comparison, across_environments, describe, file_name, log
+from worldmodel.comparison import executors
 from worldmodel.comparison.jobs import Job, Result
+from worldmodel.comparison.results import RECORD, Comparison, across_environments, describe, file_name, log
+from worldmodel.core.config_types import checked_count
 from worldmodel.progress import track
-from worldmodel.quantities import checked_count
 from worldmodel.runs.folder import MANIFEST, read_json, write_json
-from worldmodel.runs.settings import gather
+from worldmodel.runs.overrides import gather
 
 
 def compare(
@@ -91,7 +91,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _explorer_name(explorer: Any) -> str:
-    return suitability.find(explorer)[0].removeprefix("python:")
+    return registry.find(explorer)[0].removeprefix("python:")
 
 
 def _by_name(given: Any, name_of: Any, kind: str) -> dict[str, Any]:
@@ -104,23 +104,23 @@ def _by_name(given: Any, name_of: Any, kind: str) -> dict[str, Any]:
 
 def _check(work: dict[tuple[str, str, int], Job], seed: int) -> bool:
     """Refuse what cannot work before anything starts. Returns whether a job would use a GPU."""
-    plans = [job.prepare()[0] for key, job in work.items() if key[2] == seed]
-    for plan in plans:
+    specs = [job.prepare()[0] for key, job in work.items() if key[2] == seed]
+    for spec in specs:
         for reward in next(iter(work.values())).rewards:
-            task_rewards.resolve(reward, plan.environment.name)
+            task_rewards.resolve(reward, spec.environment.name)
     return any(
-        each.config.compute.resolve_device().type == "cuda" and each.config.learner == "imagination" for each in plans
+        each.config.compute.resolve_device().type == "cuda" and each.config.learner == "imagination" for each in specs
     )
 
 
 def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool) -> dict[Any, Result]:
     keys, jobs = list(work), list(work.values())
     done = (
-        pools.on_ray(jobs, ray, on_gpu)
+        executors.on_ray(jobs, ray, on_gpu)
         if ray
-        else pools.in_processes(jobs, processes)
+        else executors.in_processes(jobs, processes)
         if processes > 1
-        else pools.here(jobs)
+        else executors.here(jobs)
     )
     results = dict(track(done, "Comparing", len(jobs)) if ray or processes > 1 else done)
     if failed := {number: each for number, each in results.items() if isinstance(each, Exception)}:

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tasks.coverage import CellOf
-from tasks.environments import Factory
+from tasks.envs.registry import Factory
 from tasks.errors import UserError
-from tasks.rewards import RewardLike
-from worldmodel.experiment import launch, request
-from worldmodel.experiment.explorer_module import Plan
-from worldmodel.experiment.run import Run
-from worldmodel.experiment.survey import Survey, survey_run
+from tasks.rewards.base import RewardLike
+from worldmodel.api.explore import lead
+from worldmodel.api.run import Run
+from worldmodel.evaluation.exploration_stats import ExplorationStats, exploration_stats
+from worldmodel.exploration.base import ExplorationSpec
+from worldmodel.exploration.spec import choose, prepare
 from worldmodel.progress import be_quiet
 from worldmodel.runs.folder import RunFolder
-from worldmodel.runs.settings import only_compute
+from worldmodel.runs.overrides import only_compute
 
 
 class Job(NamedTuple):
@@ -28,15 +29,13 @@ class Job(NamedTuple):
     coverage: CellOf | None
     group: dict[str, str]
 
-    def prepare(self) -> tuple[Plan, dict[str, Any], str]:
+    def prepare(self) -> tuple[ExplorationSpec, dict[str, Any], str]:
         folder = RunFolder(self.out)
-        return request.prepare(
-            self.env, self.env_kwargs, folder, request.choose(folder, self.preset, None, self.settings)
-        )
+        return prepare(self.env, self.env_kwargs, folder, choose(folder, self.preset, None, self.settings))
 
 
 class Result(NamedTuple):
-    survey: Survey
+    stats: ExplorationStats
     curves: list[dict[str, float]]
     returns: dict[str, float]
     """Of the policy that was adapted to each reward."""
@@ -45,12 +44,12 @@ class Result(NamedTuple):
     @property
     def final_return(self) -> float:
         """The environment's own, over the last tenth of the episodes."""
-        return statistics.fmean(self.survey.returns[-max(len(self.survey.returns) // 10, 1) :])
+        return statistics.fmean(self.stats.returns[-max(len(self.stats.returns) // 10, 1) :])
 
 
 def do(job: Job) -> Result:
-    plan, entries, description = job.prepare()
-    launch.lead(plan, entries | {"group": job.group}, description)
+    spec, entries, description = job.prepare()
+    lead(spec, entries | {"group": job.group}, description)
     run, policies = Run(job.out, job.env), {}
     if job.rewards:
         compute = only_compute(job.settings)
@@ -61,7 +60,7 @@ def do(job: Job) -> Result:
             policies = run.adapt(job.rewards, **compute)
     returns = {name: policy.evaluate().mean for name, policy in policies.items()}
     label = next((policy.label for policy in policies.values()), None)
-    return Result(survey_run(run.site, job.coverage), run.metrics(), returns, label)
+    return Result(exploration_stats(run.context, job.coverage), run.metrics(), returns, label)
 
 
 def do_elsewhere(job: Job, folder: str, tracking_uri: str | None) -> Result:

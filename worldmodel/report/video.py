@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from worldmodel.replay.files import write_atomically
+from worldmodel.runs.atomic import write_atomically
 
 _SECONDS_A_FRAME = 0.05
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from tasks.errors import UserError
-from worldmodel.runs.folder import RunFolder, read_json, write_json
+from worldmodel.runs.folder import RunFolder, read_json, reading, write_json
+from worldmodel.runs.migrations import FORMAT_VERSION, migrate_record
 
 if TYPE_CHECKING:  # it loads dm_control, which `info` and `list` need not wait for
-    from tasks.rewards import Reward
+    from tasks.rewards.base import Reward
 
 _RECORD, _LOCK = "adaptation.json", "writer.lock"
 
@@ -41,15 +42,16 @@ class AdaptationFolder:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        return read_json(self.path / _RECORD)
+        with reading(path := self.path / _RECORD):
+            return migrate_record(read_json(path), path)
 
     def write(self, record: dict[str, Any]) -> None:
-        self.record = record
-        write_json(self.path / _RECORD, record)
+        self.record = record | {"format_version": FORMAT_VERSION}
+        write_json(self.path / _RECORD, self.record)
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
         with filelock.FileLock(self.path.parent / _LOCK):
-            record = read_json(self.path / _RECORD)
+            record = AdaptationFolder(self.path).record
             self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
 
 

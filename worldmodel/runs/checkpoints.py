@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from tasks.errors import RunError
-from worldmodel.model.world import WorldModel
-from worldmodel.nn.optimiser import optimisers_of
-from worldmodel.replay.files import write_atomically
+from worldmodel.core.nn.soap import optimisers_of
+from worldmodel.core.world_model import WorldModel
+from worldmodel.runs.atomic import write_atomically
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import Progress, RunFolder, reading
+from worldmodel.runs.migrations import FORMAT_VERSION, migrate_tensors
 
-_CHECK = "crc32"
+_CHECK, _FORMAT = "crc32", "format_version"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], progress: Progress | None = None) -> None:
@@ -23,6 +24,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], progress: Progress | N
     if broken := next((name for name, tensor in on_host.items() if not tensor.isfinite().all()), None):
         raise RunError(f"Training diverged: {broken} is not finite, so {path} was left as it was.")
     metadata = {"progress": json.dumps(progress._asdict())} if progress else None
+    on_host[_FORMAT] = torch.tensor(FORMAT_VERSION)
     # safetensors has no check of its own, and one changed byte is a changed weight.
     on_host[_CHECK] = torch.tensor(_checksum(on_host))
     write_atomically(path, safetensors.torch.save(on_host, metadata))
@@ -33,7 +35,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         tensors = safetensors.torch.load(path.read_bytes())
         if _CHECK not in tensors or int(tensors.pop(_CHECK)) != _checksum(tensors):
             raise ValueError("its checksum is wrong")
-        return tensors
+        version = int(tensors.pop(_FORMAT, 1))
+        return migrate_tensors(tensors, version, path)
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:

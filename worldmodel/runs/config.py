@@ -8,19 +8,19 @@ from typing import Any, Literal
 import pydantic
 
 from planners.actor_critic import ActorSettings
-from planners.explorers import Brief, Learner
-from planners.modelfree.dqn import DqnSettings
-from planners.modelfree.go_explore import GoExploreSettings
-from planners.modelfree.tabular import TabularSettings
+from planners.model_free.dqn import DqnSettings
+from planners.model_free.go_explore import GoExploreSettings
+from planners.model_free.tabular import TabularSettings
 from planners.mpc import MpcSettings
+from planners.registry import ExplorerConfig, Learner
+from tasks.envs.wrappers import ObservationConfig
 from tasks.errors import UserError, unknown_name
-from tasks.spaces import Spaces
-from tasks.views import View
-from worldmodel.model.learner import LearnerSettings
-from worldmodel.model.world import ModelSettings
-from worldmodel.nn.acceleration import ComputeSettings
-from worldmodel.quantities import Count, Length, PictureSize, Positive, Share, Size, Text, Weight
-from worldmodel.runs.settings import COMPUTE, flatten, nest
+from tasks.spaces.observations import Spaces
+from worldmodel.core.config_types import Count, Fraction, ImageSize, Length, Positive, Size, Text, Weight
+from worldmodel.core.model_learner import LearnerSettings
+from worldmodel.core.nn.compute import ComputeSettings
+from worldmodel.core.world_model import ModelSettings
+from worldmodel.runs.overrides import COMPUTE, flatten, nest
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class AdaptSettings:
     reward_batch: Size = 512
     updates: Count = 1000
     """Of the policy. With 0, only MPC can act."""
-    rewarded_starts: Share = 0.25
+    rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
     actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
     shot_updates: Size = 60
@@ -67,7 +67,7 @@ class Config:
     explorer: str = "disagreement"
     learner: Learner | Literal["auto"] = "auto"
     obs: Literal["state", "pixels", "both"] = "state"
-    size: PictureSize = "64x64"
+    size: ImageSize = "64x64"
     """Of pictures: 32, or height by width as 48x64."""
     camera: Text | None = None
     grey: bool = False
@@ -94,17 +94,17 @@ class Config:
     save: SaveSettings = SaveSettings()
     compute: ComputeSettings = ComputeSettings()
 
-    def view(self) -> View:
+    def view(self) -> ObservationConfig:
         height, width = map(int, self.size.split("x"))
-        return View(self.obs, (height, width), self.camera, self.grey, self.noise)
+        return ObservationConfig(self.obs, (height, width), self.camera, self.grey, self.noise)
 
-    def brief(self, spaces: Spaces) -> Brief:
+    def explorer_config(self, spaces: Spaces) -> ExplorerConfig:
         weights = self.bonus_weight, self.task_weight, self.adapt.actor.discount
-        return Brief(spaces, *weights, self.actor, self.dqn, self.tabular, self.go_explore)
+        return ExplorerConfig(spaces, *weights, self.actor, self.dqn, self.tabular, self.go_explore)
 
     def product_size(self, spaces: Spaces) -> int:
         """The multiplications in a typical product of exploring."""
-        pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.picture_depth
+        pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.cnn_depth
         return max(self.actor.product_size(), pixels) if self.learner == "imagination" else 0
 
     def replay_rows(self, spaces: Spaces) -> int:
@@ -112,7 +112,7 @@ class Config:
 
         Pictures are too large to leave room for the worst case, so with very short episodes their oldest drop out.
         """
-        rows = int(1.25 * self.steps / (self.action_repeat or 1)) if spaces.pictures else 2 * self.steps
+        rows = int(1.25 * self.steps / (self.action_repeat or 1)) if spaces.images else 2 * self.steps
         return min(self.collect.capacity, rows + 2 * self.collect.envs)
 
     def flat(self) -> dict[str, Any]:

@@ -12,11 +12,12 @@ import filelock
 import safetensors
 
 from tasks.errors import UserError
-from tasks.spaces import Spaces
-from worldmodel.replay.files import PARTIAL, write_atomically
-from worldmodel.replay.store import EpisodeStore
+from tasks.spaces.observations import Spaces
+from worldmodel.runs.atomic import PARTIAL, write_atomically
+from worldmodel.runs.episode_store import EpisodeStore
+from worldmodel.runs.migrations import FORMAT_VERSION, migrate_manifest
 
-FORMAT, FORMAT_VERSION = "worldmodel-run", 1
+FORMAT = "worldmodel-run"
 MANIFEST, MLFLOW_NOTE, _LOCK = "run.json", "mlflow.json", "writer.lock"
 _REQUIRED = {"id", "env", "env_kwargs", "spaces", "episode_steps", "preset", "config", "versions", "status"}
 _PACKAGES = ("worldmodel-explorer", "torch", "lightning", "gymnasium", "dm_control", "mujoco", "numpy")
@@ -48,14 +49,10 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: its {MANIFEST} belongs to something else.")
         if not isinstance(manifest.get("format_version"), int):
             raise UserError(f"{self.path / MANIFEST} is missing or damaged: it has no format_version.")
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has run format {manifest['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade worldmodel-explorer."
-            )
-        if missing := _REQUIRED - manifest.keys():
+        if manifest["format_version"] <= FORMAT_VERSION and (missing := _REQUIRED - manifest.keys()):
             raise UserError(f"{self.path / MANIFEST} is missing or damaged: it has no {', '.join(sorted(missing))}.")
-        return manifest
+        with reading(self.path / MANIFEST):
+            return migrate_manifest(manifest, self.path / MANIFEST)
 
     @cached_property
     def spaces(self) -> Spaces:
@@ -119,6 +116,8 @@ def versions() -> dict[str, str]:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from error
 

@@ -7,13 +7,13 @@ import torch
 
 from tasks.errors import unknown_name
 from worldmodel.runs.config import Config
-from worldmodel.runs.settings import without_compute
+from worldmodel.runs.overrides import without_compute
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "steps": 4000,
         "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
-        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "picture_depth": 4},
+        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "cnn_depth": 4},
         "train": {"batch": 16, "average_rate": 0.2},
         "actor": {"units": 32, "starts": 32, "horizon": 4},
         "adapt": {
@@ -32,7 +32,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {},
     "gpu": {
         "collect": {"actions_per_update": 10},
-        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "picture_depth": 96},
+        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "cnn_depth": 96},
         "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
         "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
         "adapt": {

@@ -1,0 +1,48 @@
+"""Observations as small vectors on one scale, for objectives and learners that have no world model's encoder."""
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+from torch.nn import functional
+
+from planners.objectives.base import Sizes
+from tasks.spaces.observations import Spaces
+from worldmodel.core.normaliser import Normaliser
+
+_SIDE, _SETTLING_ROUNDS = 16, 500
+
+
+class Features(nn.Module):
+    """The vector, then each picture in grey at 16 × 16. Their scale is fixed after 500 rounds, so counts hold."""
+
+    vector_indices: Tensor
+    is_flag: Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self._images, pixels = spaces.images, len(spaces.images) * _SIDE**2
+        self.sizes = Sizes(spaces.vector_size + pixels, spaces.action_size, pixels)
+        flags = functional.pad(torch.as_tensor(spaces.is_flag[~spaces.is_pixel]), (0, pixels))
+        self.register_buffer("vector_indices", torch.as_tensor(~spaces.is_pixel).nonzero()[:, 0], persistent=False)
+        self.register_buffer("is_flag", flags, persistent=False)
+        self.normaliser = Normaliser(Spaces(Box(0, 1, (self.sizes.state,)), spaces.action))
+        self.normaliser.least[spaces.vector_size :] = 16
+        self.all_flags = spaces.binary
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.standardise(self.shrink(observation))
+
+    def shrink(self, observation: Tensor) -> Tensor:
+        """Flat observations [N, O] to [N, sizes.state], still in their own units."""
+        if not self._images:
+            return observation
+        greys = (observation[:, each.place].unflatten(1, each[1:]).mean((1, 4)) for each in self._images)
+        small = [functional.adaptive_avg_pool2d(grey, _SIDE).flatten(1) for grey in greys]
+        return torch.cat([observation[:, self.vector_indices], *small], 1)
+
+    def standardise(self, shrunk: Tensor) -> Tensor:
+        return shrunk if self.all_flags else torch.where(self.is_flag, shrunk, self.normaliser(shrunk))
+
+    def track(self, observation: Tensor) -> None:
+        if not self.all_flags and self.normaliser.count < _SETTLING_ROUNDS:
+            self.normaliser.track(self.shrink(observation))

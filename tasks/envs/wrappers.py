@@ -1,0 +1,120 @@
+"""What the agent is shown of an environment: its state or pictures of it, perhaps with noise."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from PIL import Image, ImageOps
+
+from tasks.envs.dm_env import Step
+from tasks.errors import UserError
+from tasks.physics.simulator import simulator_of
+
+Env = gymnasium.Env[Any, Any]
+
+
+@dataclass(frozen=True)
+class ObservationConfig:
+    obs: Literal["state", "pixels", "both"] = "state"
+    size: tuple[int, int] = (64, 64)
+    camera: str | None = None
+    grey: bool = False
+    noise: int = 0
+
+
+def can_render(env: Env) -> bool:
+    return bool(simulator_of(env)) or env.render_mode == "rgb_array"
+
+
+def image_of(env: Env, size: tuple[int, int], camera: str | None = None, keep_shape: bool = False) -> np.ndarray:
+    """[height, width, 3]. With `keep_shape`, an environment's own drawing is fitted within `size`."""
+    if simulator := simulator_of(env):
+        return simulator.render(*size, camera)
+    if camera:
+        raise UserError("Only MuJoCo environments have cameras to choose from.")
+    try:
+        image = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UserError(f"The environment cannot draw itself: {error}") from error
+    fit = ImageOps.contain if keep_shape else Image.Image.resize
+    return np.array(fit(image, (size[1], size[0]), Image.Resampling.BOX))
+
+
+class SnapshotWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A wrapper of ours, which changes observations alone and passes snapshots through."""
+
+    def show(self, observation: Any) -> Any:
+        raise NotImplementedError
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self.show(observation), info
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self.show(observation), float(reward), terminated, truncated, info
+
+    def snapshot(self) -> np.ndarray:
+        return np.asarray(self.env.get_wrapper_attr("snapshot")())
+
+    def restore(self, snapshot: np.ndarray) -> Any:
+        return self.show(self.env.get_wrapper_attr("restore")(snapshot))
+
+
+class Pixels(SnapshotWrapper):
+    """The picture in place of the observation, or with `both`, a Dict of `pixels` and `state`."""
+
+    def __init__(self, env: Env, view: ObservationConfig) -> None:
+        super().__init__(env)
+        self._view = view
+        self.unseen = False
+        """Set while an action is held: nobody sees those steps, so they repeat the last picture."""
+        image = spaces.Box(0, 255, (*view.size, 1 if view.grey else 3), np.uint8)
+        both = [("pixels", image), ("state", env.observation_space)]
+        self.observation_space = spaces.Dict(both) if view.obs == "both" else image
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.unseen &= not (terminated or truncated)
+        return self.show(observation), float(reward), terminated, truncated, info
+
+    def show(self, observation: Any) -> Any:
+        if not self.unseen:
+            image = image_of(self.env, self._view.size, self._view.camera)
+            self._image = np.array(Image.fromarray(image).convert("L"))[..., None] if self._view.grey else image
+        return {"pixels": self._image, "state": observation} if self._view.obs == "both" else self._image
+
+
+class Noisy(SnapshotWrapper):
+    """Appends uniform noise to any observation, as a Dict of `observation` and `noise`."""
+
+    def __init__(self, env: Env, count: int) -> None:
+        super().__init__(env)
+        self._count, self._key = count, [0, 0]
+        noise = spaces.Box(0, 1, (count,))
+        self.observation_space = spaces.Dict([("observation", env.observation_space), ("noise", noise)])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._key = [seed, 0]
+        return super().reset(seed=seed, options=options)
+
+    def show(self, observation: Any) -> Any:
+        self._key[1] += 1  # a counter is a random state that fits in a snapshot
+        return {"observation": observation, "noise": np.random.default_rng(self._key).random(self._count, np.float32)}
+
+    def snapshot(self) -> np.ndarray:
+        return np.append(super().snapshot(), self._key[1])
+
+    def restore(self, snapshot: np.ndarray) -> Any:
+        self._key[1] = int(snapshot[-1]) - 1
+        return super().restore(snapshot[:-1])
+
+
+def can_snapshot(env: Env) -> bool:
+    """Whether `snapshot` and `restore` hold all of its state. Those under a stranger's wrapper may not."""
+    while isinstance(env, SnapshotWrapper | gymnasium.wrappers.OrderEnforcing | gymnasium.wrappers.PassiveEnvChecker):
+        env = env.env
+    return callable(getattr(env, "snapshot", None)) and callable(getattr(env, "restore", None))

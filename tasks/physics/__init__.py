@@ -1,0 +1,1 @@
+"""Watching, restoring and rendering a MuJoCo simulation."""

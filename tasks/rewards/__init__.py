@@ -1,0 +1,1 @@
+"""Rewards, and computing them on stored episodes."""

@@ -1,0 +1,1 @@
+"""Gymnasium's spaces as flat vectors, and as plain data."""

@@ -1,0 +1,134 @@
+"""An environment's spaces as the learner and the run folder see them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from tasks.errors import UserError
+from tasks.spaces import serialise
+from tasks.spaces.actions import Actions
+from tasks.spaces.serialise import Space, leaves
+
+_SMALLEST_IMAGE, _MOST_CHANNELS = 8, 16
+
+
+class ImageSpec(NamedTuple):
+    """A picture's place in the flat observation, where it lies as [before, height, width, after].
+
+    `before` counts leading channels or stacked frames, and `after` trailing channels.
+    """
+
+    start: int
+    before: int
+    height: int
+    width: int
+    after: int
+
+    @property
+    def channels(self) -> int:
+        return self.before * self.after
+
+    @property
+    def place(self) -> slice:
+        return slice(self.start, self.start + self.channels * self.height * self.width)
+
+
+class Spaces:
+    """Observations are flattened by Gymnasium. Their pictures are stored apart from the rest, the vector."""
+
+    def __init__(self, observation: Space, action: Space, angles: Sequence[int] = ()) -> None:
+        self.observation, self.action, self.actions = observation, action, Actions(action)
+        self.angles = list(angles)
+        """Which flat values are angles that can wind on past a full turn."""
+        self.action_size, self.observation_size = self.actions.size, 0
+        self.images: list[ImageSpec] = []
+        self._leaves = dict(leaves(observation))
+        for leaf in self._leaves.values():
+            if shape := _image_shape(leaf):
+                self.images.append(ImageSpec(self.observation_size, *shape))
+            self.observation_size += spaces.flatdim(leaf)
+        self.is_pixel = np.zeros(self.observation_size, bool)
+        for image in self.images:
+            self.is_pixel[image.place] = True
+        self.pixel_size = int(self.is_pixel.sum())
+        self.vector_size = self.observation_size - self.pixel_size
+        self.countable = all(np.dtype(leaf.dtype).kind != "f" for leaf in self._leaves.values())
+        """Whether observations are whole numbers, so that the same one can be met twice."""
+        flags = [not isinstance(leaf, spaces.Box) for leaf in self._leaves.values()]
+        self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
+        """Which flat values are always 0 or 1."""
+        self.binary = all(flags)
+        self._flatten = spaces.flatten.dispatch(type(observation))  # looked up once, as it runs at every step
+
+    def __eq__(self, other: object) -> bool:
+        """Angles are found by a reset, so they are not always known, and are not compared."""
+        return isinstance(other, Spaces) and self._records() == other._records()
+
+    def flatten(self, observation: Any) -> np.ndarray:
+        """A flat copy of one observation, or an error that says how it does not fit."""
+        try:
+            flat = np.asarray(self._flatten(self.observation, observation))
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UserError(f"The observation does not fit {self.observation}: {error!r}") from error
+        if flat.size != self.observation_size:
+            raise UserError(
+                f"The observation has {flat.size} values, and {self.observation} has {self.observation_size}."
+            )
+        return flat
+
+    def unflatten(self, observation: np.ndarray) -> Any:
+        return spaces.unflatten(self.observation, observation.copy())
+
+    def split(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Flat observations [..., O] as their vectors and their pixels."""
+        return flat[..., ~self.is_pixel], flat[..., self.is_pixel].astype(np.uint8)
+
+    def join(self, vector: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        if not (self.images and self.vector_size):
+            return pixels if self.images else vector
+        flat = np.empty((*vector.shape[:-1], self.observation_size), np.result_type(vector, pixels))
+        flat[..., ~self.is_pixel], flat[..., self.is_pixel] = vector, pixels
+        return flat
+
+    def not_finite(self, flat: np.ndarray) -> str | None:
+        """Names the first NaN or infinity in a flat observation, if there is one."""
+        if self.countable or (finite := np.isfinite(flat)).all():
+            return None
+        index = int(finite.argmin())
+        return f"{'NaN' if np.isnan(flat[index]) else flat[index]} in {self.name_of(index)}"
+
+    def name_of(self, index: int) -> str:
+        """Of a flat observation's value, as `observation['velocity'][2]`."""
+        for path, leaf in self._leaves.items():
+            if index < (size := spaces.flatdim(leaf)):
+                return f"observation{path}{f'[{index}]' if size > 1 or not path else ''}"
+            index -= size
+        raise IndexError(index)
+
+    def describe(self) -> dict[str, Any]:
+        """The spaces as plain data, which `from_description` reads."""
+        return self._records() | {"angles": self.angles}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> "Spaces":
+        observation, action = (serialise.build(description[name]) for name in ("observation", "action"))
+        return cls(observation, action, description["angles"])
+
+    def _records(self) -> dict[str, Any]:
+        return {"observation": serialise.describe(self.observation), "action": serialise.describe(self.action)}
+
+
+def _image_shape(space: Space) -> tuple[int, int, int, int] | None:
+    """A picture is a uint8 Box up to 255, at least 8 × 8, with any channels and stacked frames before or after."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and (space.high == 255).all()):
+        return None
+    shape = space.shape
+    if len(shape) == 2:
+        shape = (1, *shape, 1)
+    elif len(shape) == 3:
+        shape = (1, *shape) if shape[2] <= shape[0] else (*shape, 1)
+    if len(shape) != 4 or min(shape[1:3]) < _SMALLEST_IMAGE or max(shape[0], shape[3]) > _MOST_CHANNELS:
+        return None
+    return shape[0], shape[1], shape[2], shape[3]

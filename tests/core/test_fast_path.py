@@ -1,0 +1,128 @@
+"""The fast path computes what eager float32 does, and could be captured whole."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import worldmodel as wm
+from tests.environments import Slider, near
+from tests.learners import exploration, same, weights
+from worldmodel.adaptation.dataset import sample_indices
+from worldmodel.adaptation.task_module import TaskModule
+from worldmodel.core.nn.compute import ComputeSettings, compute_context
+from worldmodel.core.nn.cuda_graph import CudaGraph
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EAGER = {"device": "cpu", "precision": "float32", "compile": False, "threads": 1}
+
+
+def one_update(**compute):
+    """The metrics and gradients of an update, from the same weights and random numbers."""
+    # Adam's first step magnifies rounding in tiny gradients, and later losses would inherit it.
+    module = exploration(**{"train.learning_rate": 1e-9, "train.ensemble_learning_rate": 1e-9})
+    with compute_context(ComputeSettings(**EAGER | compute), seed=0):
+        metrics = module.update()
+    return metrics, [torch.cat([g.flatten() for g in each._gradients]) for each in module.configure_optimizers()]
+
+
+@pytest.mark.filterwarnings("error:Training runs uncompiled")
+def test_compiled_steps_compute_what_eager_ones_do():
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert_close(one_update(compile=True), one_update(), rtol=1e-3, atol=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 7  # each step once, and whole
+
+
+def test_bfloat16_is_close_to_float32():
+    (metrics, gradients), (exact_metrics, exact_gradients) = one_update(precision="bfloat16"), one_update()
+    assert_close(metrics, exact_metrics, rtol=0.02, atol=1e-4)
+    for gradient, exact in zip(gradients, exact_gradients, strict=True):
+        assert 0 < (gradient - exact).norm() < 0.05 * exact.norm()
+
+
+def trace(function):
+    """Tensors with shapes and no values: reading one on the host, or a shape that depends on one, raises."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        graph = make_fx(lambda: function())().graph
+    return {str(node.target) for node in graph.nodes if node.op == "call_function"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"task_weight": 1}, {"explorer": "random"}, {"action_space": Discrete(2)}])
+def test_the_whole_update_traces_as_one_graph_with_no_host_reads(settings):
+    operations = trace(exploration(**settings).update)
+    assert {"aten.randint.default", "aten._fused_adam_.tensor_lr", "aten._foreach_lerp_.Scalar"} <= operations
+    assert not [name for name in operations if "local_scalar" in name or "nonzero" in name or "lift_fresh" in name]
+
+
+def test_adapting_and_acting_trace_too():
+    module = exploration()
+    learner, latent = TaskModule(module.agent.model, module.config.adapt, members=3), torch.randn(100, 40)
+    cumulative, state = torch.ones(3, 100).cumsum(1), module.agent.initial(2)
+
+    def adapt():
+        rows = sample_indices(cumulative, 8)
+        return learner.reward.fit(latent[rows], latent[rows, 0]), learner.policy.improve(
+            latent[rows], 0 * latent[rows, 0]
+        )
+
+    assert "aten.bmm.default" in trace(adapt)
+    assert "aten.tanh.default" in trace(lambda: module.agent.step(state, torch.zeros(2, 2), torch.ones(2), True))
+
+
+def test_the_trace_would_catch_a_host_read():
+    with pytest.raises(RuntimeError, match="_local_scalar_dense"):
+        trace(lambda: torch.randn(3).sum().item())
+
+
+def test_it_runs_with_no_compiler(tmp_path):
+    script = """
+import torch
+from worldmodel.core.nn.compute import ComputeSettings, accelerated, fused
+with accelerated(ComputeSettings(device="cpu"), 0):
+    print(fused(lambda x: (x * x + 1).sum())(torch.ones(3, requires_grad=True)).item())
+"""
+    missing = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=os.environ | missing, capture_output=True, text=True)
+    assert (result.stdout.strip(), "runs uncompiled" in result.stderr) == ("6.0", True)
+
+
+@needs_cuda
+def test_a_captured_update_equals_an_eager_one():
+    results = []
+    for captured in (True, False):
+        with compute_context(ComputeSettings(**EAGER | {"device": "cuda"}), seed=0):
+            module = exploration("cuda")
+            assert isinstance(module._captured_update, CudaGraph)
+            if not captured:
+                module._captured_update = module.update
+            start = weights(module)
+            for _ in range(8):
+                module.learn()
+            results.append(weights(module))
+    assert not same(start, results[1])
+    assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@needs_cuda
+def test_an_update_never_waits_for_the_gpu():
+    module = exploration("cuda")
+    module.update()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metrics = module.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(value.isfinite() for value in metrics.values())
+
+
+@needs_cuda
+def test_the_compiled_and_captured_path_learns(tmp_path):
+    compute = {"device": "cuda", "compile": True}
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", collect={"actions_per_update": 8}, compute=compute)
+    assert run.adapt(near(1), adapt={"updates": 150, "reward_updates": 200}, compute=compute).evaluate().mean > -6

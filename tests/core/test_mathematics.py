@@ -1,0 +1,146 @@
+import math
+
+import pytest
+import torch
+from gymnasium.spaces import Box
+from torch import tensor
+from torch.testing import assert_close
+
+from planners.mpc import mppi_weights
+from planners.returns import lambda_returns, survival
+from tasks.spaces.observations import Spaces
+from worldmodel.adaptation.dataset import sample_indices
+from worldmodel.core.ensemble import spread
+from worldmodel.core.model_learner import inverse_error_weights
+from worldmodel.core.nn.copies import ema_update, frozen_view, target_copy
+from worldmodel.core.nn.distributions import Gaussian, kl_divergence, squashed_sample
+from worldmodel.core.nn.layers import MLP, Linear
+from worldmodel.core.nn.soap import Soap, clip_by_member
+from worldmodel.core.normaliser import Normaliser
+from worldmodel.evaluation.returns import bootstrap_interval
+
+
+def over_time(*values):
+    return tensor(values, dtype=torch.float32).view(1, -1, 1)
+
+
+@pytest.mark.parametrize(
+    ("mix", "expected"),
+    [
+        (0.0, (1 + 5, 2 + 10)),  # one-step targets
+        (1.0, (1 + 1 + 5, 2 + 10)),  # the Monte Carlo return, closed by the last value
+        (0.5, (1 + 0.5 * (5 + 6), 2 + 10)),
+    ],
+)
+def test_lambda_returns(mix, expected):
+    assert_close(lambda_returns(over_time(1, 2), over_time(10, 20), over_time(0.5, 0.5), mix), over_time(*expected))
+
+
+def test_termination_stops_the_return_at_that_step_only():
+    returns = lambda_returns(over_time(1, 2, 4), over_time(9, 9, 8), over_time(1, 0, 1), 1.0)
+    assert_close(returns, over_time(3, 2, 12))
+
+
+def test_survival():
+    assert_close(survival(tensor([[1.0]]), over_time(0.5, 0.5, 0)), over_time(1, 0.5, 0.25))
+
+
+def test_kl_divergence():
+    p, q = Gaussian(tensor([1.0, 0]), tensor([1.0, 3])), Gaussian(tensor([0.0, 0]), tensor([2.0, 3]))
+    assert kl_divergence(p, q).item() == pytest.approx(math.log(2) + 2 / 8 - 0.5)
+
+
+def test_squashed_entropy():
+    action, entropy = squashed_sample(Gaussian(tensor([0.5]), tensor([0.5])), tensor([1.0]))
+    assert action.item() == pytest.approx(0.761594)
+    assert entropy.item() == pytest.approx(0.725791 + math.log(1 - 0.761594**2), abs=1e-5)
+
+
+def test_spread_is_the_mean_standard_deviation():
+    assert spread(tensor([[1.0, 5], [3, 11]])).item() == pytest.approx((1 + 3) / 2)
+
+
+def test_mppi_weights_ignore_the_rewards_scale():
+    for scale in (1, 1e-4):
+        weights = mppi_weights(tensor([[3.0], [5.0]]) * scale, temperature=2)
+        assert_close(weights, tensor([[1], [math.e]]) / (1 + math.e))
+
+
+def test_normaliser():
+    normaliser = Normaliser(Spaces(Box(0, 1), Box(0, 1)))
+    normaliser.track(tensor([[100.0], [300.0]]))
+    assert normaliser(tensor([400.0])).item() == pytest.approx(2 * math.asinh(1), rel=1e-5)
+    assert_close(normaliser.invert(normaliser(tensor([-7000.0]))), tensor([-7000.0]))
+
+
+def test_an_angle_gains_its_cosine_and_sine_which_are_alike_in_every_turn():
+    normaliser = Normaliser(Spaces(Box(-99, 99, (2,)), Box(0, 1), angles=[1]))
+    seen = tensor([[9, math.pi / 3 + turns * math.tau] for turns in (-1, 0, 1, 5)])
+    standard = normaliser(seen)
+    assert_close((standard[:, 2:] / 2).sinh() * 2, tensor([[0.5, 0.75**0.5]] * 4), atol=1e-3, rtol=0)
+    assert_close(normaliser.invert(standard), seen)
+
+
+def test_bootstrap_interval_is_about_two_standard_errors():
+    low, high = bootstrap_interval([0.0, 1.0] * 50)
+    assert (low, high) == pytest.approx((0.4, 0.6), abs=0.011)
+
+
+def test_draw_follows_the_weights():
+    rows = sample_indices(tensor([[0.0, 1, 0, 3]]).cumsum(1), 4000)
+    assert_close(rows[0].bincount() / 4000, tensor([0, 0.25, 0, 0.75]), atol=0.03, rtol=0)
+
+
+def test_members_compute_what_they_would_alone():
+    together, alone, x = MLP(3, 8, 2, 2, members=4), MLP(3, 8, 2, 2), torch.randn(4, 5, 6, 3)
+    alone.load_state_dict({name: value[2:3] for name, value in together.state_dict().items()})
+    assert_close(together(x)[2], alone(x[2]))
+
+
+def test_clipping_treats_each_member_apart():
+    first, second = clip_by_member([tensor([[3.0], [0.3], [30]]), tensor([[4.0], [0.4], [40]])], limit=1)
+    assert_close(torch.cat([first, second], 1), tensor([[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]]))
+
+
+def test_soap_is_adam_until_its_first_turn():
+    ours, x = Linear(3, 2), torch.randn(8, 3)
+    theirs = target_copy(ours).requires_grad_(True)
+    soap, adam = Soap(ours.parameters(), 0.1, clip=1e9), torch.optim.Adam(theirs.parameters(), 0.1, (0.9, 0.99))
+    for updates in (1, 2, 3):
+        soap.minimise(ours(x).square().sum())
+        soap.refresh(updates)
+        adam.zero_grad()
+        theirs(x).square().sum().backward()
+        adam.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_soap_fits_a_network_closer_than_adam_does():
+    waves, losses = torch.randn(4, 8), []
+    for turning in (True, False):
+        network = MLP(4, 32, 2, 8)
+        optimiser = Soap(network.parameters(), 0.01, clip=1e9)
+        for updates in range(1, 601):
+            x = torch.randn(128, 4)
+            optimiser.learning_rate.fill_(0.01 * min(1, 2 - updates / 300))
+            optimiser.minimise((network(x) - (x @ waves).sin()).square().mean())
+            if turning:
+                optimiser.refresh(updates)
+        x = torch.randn(4000, 4)
+        losses.append((network(x) - (x @ waves).sin()).square().mean().item())
+    assert losses[0] < losses[1] / 1.5
+
+
+def test_a_frozen_view_follows_at_once_and_a_slow_copy_slowly():
+    layer = Linear(1, 1)
+    view, slow = frozen_view(layer), target_copy(layer)
+    layer.bias.data.add_(4)
+    ema_update(slow, layer, 0.25)
+    assert (view.bias.item(), view.bias.requires_grad, slow.bias.item()) == (4, False, 1)
+
+
+def test_precision_favours_exact_features_and_keeps_the_mean_error():
+    error, share = tensor([0.019, 0.981]), tensor([0.5, 0.5])
+    weight = inverse_error_weights(error, share)
+    assert (weight[0] / weight[1]).item() == pytest.approx(0.992 / 0.030, rel=1e-4)
+    assert (share * weight * error).sum().item() == pytest.approx(0.5)

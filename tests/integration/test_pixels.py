@@ -1,0 +1,116 @@
+import ctypes.util
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import worldmodel as wm
+from tasks.physics import rendering
+from tasks.physics.simulator import Simulator
+from tests.conftest import needs_renderer
+from tests.environments import Dot
+from tests.learners import same
+from worldmodel.cli import main
+from worldmodel.runs.checkpoints import read_tensors
+
+BRIEFLY = {"preset": "tiny", "steps": 120, "collect.prefill": 40, "adapt.updates": 2, "adapt.reward_updates": 4}
+UNSET = {name: value for name, value in os.environ.items() if name not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+
+
+def test_pictures_are_learned_from(tmp_path):
+    settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
+    run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=5600, explorer="random", **settings)
+    policy = run.adapt("env")
+    assert policy.evaluate().mean > 20 > 8 > policy.random_baseline().mean
+
+    episode, model = next(run.episodes()), run.model
+    frames = [model.decode(model.imagine(model.encode(episode)[2], [[push]] * 5))[-1] for push in (-1.0, 1.0)]
+    brightness = [frame.view(8, 16).mean(0).clamp(min=0) for frame in frames]
+    left, right = ((each * torch.arange(16)).sum() / each.sum() for each in brightness)
+    assert right - left > 2.5  # columns; so small a model smears the bar, which truly moves 7.5
+
+
+def test_a_replay_on_disk_changes_nothing(tmp_path, monkeypatch, capfd):
+    from worldmodel.exploration import preflight
+
+    runs = [wm.explore(Dot, out=tmp_path / "memory", **BRIEFLY)]
+    monkeypatch.setattr(preflight, "_free_memory", lambda: 1.5e9)
+    runs.append(wm.explore(Dot, out=tmp_path / "disk", **BRIEFLY))
+    assert capfd.readouterr().err.count("replayed from disk") == 1
+    assert same(*(read_tensors(run.path / "checkpoints/latest.safetensors") for run in runs))
+
+
+def test_dm_control_is_drawn_once_an_action_and_relabelled_from_its_state(tmp_path, monkeypatch):
+    needs_renderer()
+    drawn, render = [], Simulator.render
+    monkeypatch.setattr(Simulator, "render", lambda *arguments: drawn.append(1) or render(*arguments))
+    run = wm.explore("dmc/cartpole", out=tmp_path / "run", obs="pixels", size="24x32", camera=1, **BRIEFLY)
+    assert 30 < len(drawn) < 40
+    episode, env = next(run.episodes()), wm.make_env("dmc/cartpole", obs="pixels", size=(24, 32), camera="lookatcart")
+    assert (episode.observations.shape, episode.observations.dtype) == ((16, 24, 32, 3), np.uint8)
+    env.reset(seed=episode.seed)
+    np.testing.assert_array_equal([env.step(episode.actions[0])[0] for _ in range(4)][-1], episode.observations[1])
+    assert episode.observations[1].std() > 5
+    np.testing.assert_allclose(run.relabel("swingup")[0], episode.rewards)
+    assert env.action_space.contains(run.adapt("balance").act(episode.observations[0])[0])
+
+
+def test_a_gymnasium_environment_is_drawn_in_grey_beside_its_state(tmp_path):
+    run = wm.explore("Pendulum-v1", out=tmp_path / "run", obs="both", size=16, grey=True, **BRIEFLY | {"steps": 20})
+    observation = next(run.episodes()).observations[0]
+    assert (observation["pixels"].shape, observation["state"].shape) == ((16, 16, 1), (3,))
+    assert observation["pixels"].min() < 200
+
+
+def test_pictures_need_nothing_set_and_the_exit_is_quiet():
+    needs_renderer()
+    script = """
+import worldmodel as wm
+kept = [wm.make_env(name, obs="pixels", size=16) for name in ("dmc/walker", "InvertedPendulum-v5")]
+print([env.reset(seed=0)[0].std() > 1 for env in kept], wm.make_env("dmc/quadruped-escape").reset(seed=0)[1])
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=UNSET, capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == ("[np.True_, np.True_] {}", "")
+
+
+@pytest.fixture
+def no_gl(monkeypatch):
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    monkeypatch.setattr(rendering, "_headless", True)
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+
+
+def test_with_no_gl_states_work_and_pictures_name_the_package(no_gl, cartpole, tmp_path):
+    run = wm.load(cartpole)
+    with pytest.raises(wm.UserError, match="libosmesa6"):
+        run.adapt("swingup").video()
+    with pytest.raises(wm.UserError, match="libosmesa6"):
+        wm.explore("dmc/cartpole", out=tmp_path / "run", obs="pixels", **BRIEFLY)
+    page = run.report().read_text()
+    assert ("libosmesa6" in page, "Cells reached" in page) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "libraries", "chosen"),
+    [(True, "EGL OSMesa", "egl"), (False, "EGL OSMesa", "osmesa"), (False, "EGL", "egl")],
+)
+def test_the_backend_follows_the_machine(no_gl, monkeypatch, gpu, libraries, chosen):
+    monkeypatch.setattr(rendering, "_has_gpu", lambda: gpu)
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: name in libraries)
+    assert rendering.backend() == chosen
+    monkeypatch.setattr(rendering, "_headless", False)
+    assert rendering.backend() == "glfw"
+
+
+def test_doctor(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    assert main(["doctor", str(tmp_path), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["device"]["type"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert "libosmesa6" in found["renderer"]["problem"]
+    assert found["tracking"] == {"uri": f"sqlite:///{tmp_path}/mlflow.db", "problem": None}

@@ -1,0 +1,1 @@
+"""From an explored run and a reward to a policy."""

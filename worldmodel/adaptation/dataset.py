@@ -1,0 +1,74 @@
+"""Episodes encoded once and labelled with M rewards: all that adapting reads."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasks.episodes import Episode
+from worldmodel.core.world_model import WorldModel
+
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 50_000, 200_000_000
+_SPREAD_EVERY = 10
+
+
+class LatentDataset(NamedTuple):
+    """One row for each action: the state that it led to, and what came with that."""
+
+    latent: Tensor
+    """[N, F]"""
+    rewards: Tensor
+    """[M, N], in float64: a small reward may ride on a large constant."""
+    terminal: Tensor
+    episode: Tensor
+    """[N], the row's episode's number."""
+    starts: Tensor
+    """The first states of the episodes that began at one of the task's own."""
+    spread: float
+    """The ensemble's mean disagreement on these transitions."""
+
+    def weights(self, rewarded: float) -> Tensor:
+        """[M, N] chances: uniform, but for the share `rewarded`, which goes by reward above the mean."""
+        above = (self.rewards - self.rewards.mean(1, keepdim=True)).clamp(min=0) + 1e-300
+        return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
+
+
+def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray]) -> LatentDataset:
+    """`labels` holds each episode's rewards, [T, M]."""
+    lengths, device = torch.tensor([len(label) for label in labels]), model.device
+    rows = int(lengths.sum())
+    latent, terminal = torch.empty(rows, model.latent_size, device=device), torch.zeros(rows, device=device)
+    starts, spreads, end = [], [], 0
+    for group in _groups(episodes):
+        for episode, states in zip(group, model.encode_many(group), strict=True):
+            latent[end : end + len(episode)] = states[1:]
+            end += len(episode)
+            terminal[end - 1] = episode.terminated
+            if not episode.restored:
+                starts.append(states[0].clone())
+            spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
+    rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
+    numbers = torch.repeat_interleave(lengths).to(device)
+    return LatentDataset(latent, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item())
+
+
+def sample_indices(cumulative: Tensor, count: int) -> Tensor:
+    """[M, count] rows, by weights whose running sums are `cumulative` [M, N]."""
+    chance = torch.rand(len(cumulative), count, dtype=cumulative.dtype, device=cumulative.device)
+    return torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp(max=cumulative.shape[1] - 1)
+
+
+def _groups(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
+    """As many episodes at a time as fit in a bounded array when padded to the longest."""
+    group: list[Episode] = []
+    longest = 0
+    for episode in episodes:
+        most = min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // episode.spaces.observation_size)
+        if group and (len(group) + 1) * max(longest, len(episode)) > most:
+            yield group
+            group, longest = [], 0
+        group.append(episode)
+        longest = max(longest, len(episode))
+    yield group

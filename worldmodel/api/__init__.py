@@ -1,0 +1,1 @@
+"""What users call and hold: `explore`, `Run` and `Policy`."""

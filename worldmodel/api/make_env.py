@@ -1,0 +1,17 @@
+"""`make_env`: an environment as a run's agent sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tasks.envs import registry
+from tasks.envs.wrappers import Env
+from worldmodel.runs.config import Config
+
+
+def make_env(env: str | registry.Factory, env_kwargs: Mapping[str, Any] | None = None, **settings: Any) -> Env:
+    """A Gymnasium environment by any name that `explore` takes, with no action repeat.
+
+    `settings` are those of `explore` that choose what is observed: `obs`, `size`, `camera`, `grey` and `noise`.
+    """
+    view = Config().override(settings, only=("obs", "size", "camera", "grey", "noise")).view()
+    return registry.resolve(env, env_kwargs, view).make()

@@ -1,0 +1,185 @@
+"""An adapted policy, as users hold it."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from planners.base import Agent, AgentState
+from planners.mpc import Mpc
+from planners.random_actions import RandomPolicy
+from tasks.errors import UserError, unknown_name
+from tasks.rewards.base import Reward
+from tasks.rewards.relabel import relabel
+from tasks.seeding import SeedStream, episode_seed
+from worldmodel.adaptation.forecast import Forecast
+from worldmodel.adaptation.task_module import TaskModule
+from worldmodel.core.config_types import checked_count
+from worldmodel.core.nn.compute import compute_context
+from worldmodel.core.world_model import WorldModel
+from worldmodel.evaluation.filming import film
+from worldmodel.evaluation.returns import Evaluation
+from worldmodel.evaluation.rollouts import roll_out
+from worldmodel.export.mlflow_model import save_model
+from worldmodel.export.torch_export import save_program
+from worldmodel.report.tables import facts_table
+from worldmodel.report.video import Video
+from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
+from worldmodel.runs.config import ACTING_SECTIONS, Config
+from worldmodel.runs.context import RunContext
+from worldmodel.runs.folder import mlflow_location
+from worldmodel.runs.overrides import without_compute
+from worldmodel.tracking.background import BackgroundSync, sync_now
+from worldmodel.tracking.sync import MlflowSync
+
+PLANNERS = ("actor", "mpc")
+
+
+def check_planner(planner: str, config: Config) -> None:
+    if planner not in PLANNERS:
+        raise unknown_name("planner", planner, PLANNERS)
+    if planner == "actor" and not config.adapt.updates:
+        raise UserError("With adapt.updates at 0 no actor is trained, so only --planner mpc can act.")
+
+
+class Policy:
+    """It acts on the CPU, and needs neither the replay nor the environment to do so."""
+
+    def __init__(
+        self, context: RunContext, folder: AdaptationFolder, config: Config, planner: str, reward: Reward | None
+    ) -> None:
+        check_planner(planner, config)
+        self._context, self._folder, self._config, self._reward = context, folder, config, reward
+        self.path, self.planner = folder.path, planner
+        self.name: str = folder.record["reward"]
+        self.label: str = folder.record["label"]
+        self.forecast = Forecast(**folder.record["forecast"])
+        self.action_repeat = config.action_repeat or 1
+        """Hold each action for this many steps of the environment."""
+        self._weights = read_tensors(folder.weights)
+        self.agent = self._build(torch.device("cpu"))
+
+    @classmethod
+    def stored(
+        cls,
+        context: RunContext,
+        folder: AdaptationFolder,
+        reward: Reward | None,
+        planner: str | None,
+        settings: dict[str, Any],
+    ) -> "Policy":
+        """With the settings that it was trained with, and `settings` for acting."""
+        trained = without_compute(folder.record["settings"])
+        config = context.config.override(trained).override(settings, only=ACTING_SECTIONS)
+        return cls(context, folder, config, planner or folder.record["planner"], reward)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.name!r}, {self.label}, planner={self.planner!r})"
+
+    def _repr_html_(self) -> str:
+        facts = {"reward": self.name, "result": self.label, "planner": self.planner}
+        return facts_table(facts | dataclasses.asdict(self.forecast))
+
+    def act(self, observation: Any, state: AgentState | None = None) -> tuple[Any, AgentState]:
+        """The environment's own action for its own observation. Pass `state` back in; None starts an episode."""
+        spaces = self._context.folder.spaces
+        if problem := spaces.not_finite(flat := spaces.flatten(observation)):
+            raise UserError(f"Cannot act on {problem}.")
+        seen = torch.as_tensor(flat, dtype=torch.float32).unsqueeze(0)
+        first = torch.full((1,), float(state is None))
+        state = self.agent.step(state or self.agent.initial(1), seen, first, explore=False)
+        return spaces.actions.to_environment(state.action[0].numpy()), state
+
+    def evaluate(self, episodes: int = 10, seed: int = 0) -> Evaluation:
+        """Run whole episodes from the task's own start states, and record the result with the adaptation."""
+        evaluation = self._evaluate(episodes, seed, at_random=False)
+        entry = dataclasses.asdict(evaluation) | {"seed": seed, "time": time.time()}
+        self._folder.add_evaluation(entry)
+        sync_now(self._context.folder)
+        return evaluation
+
+    def random_baseline(self, episodes: int = 10, seed: int = 0) -> Evaluation:
+        """What uniformly random actions earn from the same start states."""
+        return self._evaluate(episodes, seed, at_random=True)
+
+    def video(self, seed: int = 0) -> Video:
+        """One episode, also saved as a GIF in the adaptation's folder. It needs a renderer, and no reward."""
+        with compute_context(dataclasses.replace(self._config.compute, precision="float32", compile=False), seed):
+            video = film(
+                self._context.environment(self._reward), self.act, self._config, episode_seed(self._config.seed, seed)
+            )
+        return video.save(self.path / f"video-{self.planner}.gif")
+
+    def export(self, path: str | Path | None = None) -> Path:
+        """Write the actor as a `torch.export` program, which runs with torch alone."""
+        check_planner("actor", self._config)
+        if self.planner != "actor":
+            raise UserError("MPC cannot be exported. To export the actor that it plans around, choose --planner actor.")
+        learner = self._learner(self.agent.model)
+        return save_program(
+            self.agent.model, learner.policy.actor, self.action_repeat, Path(path or self.path / "policy.pt2")
+        )
+
+    def export_mlflow(self, path: str | Path | None = None) -> tuple[Path, str]:
+        """Write that program as an MLflow model, and log it. Returns its folder, and the URI that loads it."""
+        folder, logged = save_model(self.export(), Path(path or self.path / "mlflow-model")), []
+        run = self._context.folder
+
+        def log(sync: MlflowSync) -> None:
+            sync.send(run)
+            run_id = mlflow_location(self.path)["run_id"]
+            sync.client.log_artifacts(run_id, str(folder), "model")
+            logged.append(f"runs:/{run_id}/model")
+
+        with BackgroundSync(run.path.parent, lambda: run.manifest["env"], log):
+            pass
+        return folder, logged[0] if logged else str(folder)
+
+    def summary(self, evaluation: Evaluation | None) -> dict[str, Any]:
+        """This policy's entry in `--json` output."""
+        stored = self._folder.record
+        return (
+            {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
+            | {name: stored[name] for name in ("label", "steps", "shots", "forecast")}
+            | (dataclasses.asdict(evaluation) if evaluation else {})
+            | {"path": str(self.path), "mlflow": mlflow_location(self.path)}
+        )
+
+    def _evaluate(self, episodes: int, seed: int, at_random: bool) -> Evaluation:
+        context, config, reward = self._context, self._config, self._reward
+        if reward is None:
+            raise UserError(
+                f"{self.name!r} is your own reward, and a run folder never imports code. "
+                "To evaluate it, give the function itself or file.py:function."
+            )
+        episodes, seed = checked_count("episodes", episodes, least=1), checked_count("seed", seed)
+        seeds = [episode_seed(config.seed, SeedStream.EVALUATION, seed, number, 0) for number in range(episodes)]
+        environment = context.environment(reward)
+        exact = dataclasses.replace(config.compute, precision="float32", compile=False)  # as `act` computes
+        with compute_context(exact, seeds[0]) as device:
+            agent = self._build(device)
+            if at_random:
+                agent = Agent(agent.model, RandomPolicy(agent.model))
+            rollouts = roll_out(agent, environment, config, seeds, f"Evaluating {self.name}")
+        returns = [
+            float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], context.simulated([reward]))
+        ]
+        label, planner = ("random", "random") if at_random else (self.label, self.planner)
+        return Evaluation.of(self.name, label, planner, returns, rollouts.seconds_per_action)
+
+    def _build(self, device: torch.device) -> Agent:
+        model = frozen_model(self._context.folder, self._config, section("model", self._weights)).to(device)
+        learner = self._learner(model)
+        if self.planner == "mpc":
+            settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
+            return Agent(model, Mpc(model, learner.reward, learner.policy, settings))
+        return Agent(model, learner.policy)
+
+    def _learner(self, model: WorldModel) -> TaskModule:
+        with torch.random.fork_rng(devices=[]):
+            learner = TaskModule(model, self._config.adapt)
+        learner.load_state_dict(section("task", self._weights))
+        return learner

@@ -1,0 +1,158 @@
+"""Gather what a run's report shows."""
+
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tasks.coverage import CellOf
+from tasks.errors import UserError
+from tasks.spaces.observations import ImageSpec
+from worldmodel.api.policy import Policy
+from worldmodel.evaluation.exploration_stats import audit, exploration_stats, random_stats
+from worldmodel.evaluation.open_loop import open_loop
+from worldmodel.progress import track
+from worldmodel.report import figures, html
+from worldmodel.report.figures import Line
+from worldmodel.report.video import Video
+from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.atomic import write_atomically
+from worldmodel.runs.context import RunContext
+from worldmodel.runs.summary import summarise
+from worldmodel.tracking.background import sync_now
+from worldmodel.training.offline import load_model
+
+_EPISODES_PREDICTED, _VALUES_SHOWN, _IMAGE_SIDE = 8, 6, 192
+_CURVES = {
+    "bonus/mean": "Disagreement, or bonus",
+    "model/reconstruction": "Reconstruction error",
+    "model/prediction": "One-step prediction error",
+    "model/kl": "KL of the prior",
+    "ensemble/loss": "Ensemble error",
+    "q/loss": "Q-learning error",
+    "recorded_return": "The environment's own return",
+}
+
+
+def write_report(context: RunContext, cell: CellOf | None) -> Path:
+    folder, steps = context.folder, context.steps(None)
+    rows, adaptations = folder.read_metrics(), AdaptationFolder.all_in(folder)
+    newest = {_kind(each): each for each in sorted(adaptations, key=lambda each: each.record["steps"])}
+    curves = {
+        title: [Line("", *zip(*points, strict=True))]
+        for name, title in _CURVES.items()
+        if (points := [(row["steps"], row[name]) for row in rows if name in row])
+    }
+    has_model = context.config.learner == "imagination" or (folder.adaptations / f"model-{steps}.safetensors").exists()
+    page = html.render(
+        name=folder.path.name,
+        run=summarise(folder),
+        policies=[_policy(context, each) for each in track(newest.values(), "Filming", len(newest))],
+        coverage=_coverage(context, steps, cell, rows),
+        budgets=_budgets(adaptations),
+        curves=figures.panels(curves, "Simulator steps") if curves else None,
+        prediction=_prediction(context) if has_model else None,
+        time=_time(rows),
+    )
+    write_atomically(folder.report, page.encode())
+    sync_now(folder)
+    return folder.report
+
+
+def _kind(folder: AdaptationFolder) -> tuple[str, str, int]:
+    return folder.record["reward"], folder.record["source"], folder.record["shots"]
+
+
+def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
+    record, reward = folder.record, None
+    if record["reads"] == "task":  # for its start states. A bare name is looked up, and never imported
+        with suppress(UserError):
+            reward = context.reward(record["reward"].partition("#")[0].replace(":", ""))
+    shown: dict[str, Any] = {"evaluations": list({each["planner"]: each for each in record["evaluations"]}.values())}
+    try:
+        saved = folder.path / f"video-{record['planner']}.gif"
+        video = (
+            Video(saved.read_bytes()) if saved.exists() else Policy.stored(context, folder, reward, None, {}).video()
+        )
+        return record | shown | {"video": video.uri}
+    except UserError as error:
+        return record | shown | {"video": None, "no_video": str(error)}
+
+
+def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[dict[str, float]]) -> dict[str, Any]:
+    found = exploration_stats(context, cell)
+    all_stats, shown = {context.config.explorer: found}, dict[str, Any](cells=len(found.visits))
+    try:
+        all_stats["random policy"] = random = random_stats(context, steps, cell)
+        shown |= {"random_steps": random.steps, "random_cells": len(random.visits), "audit": audit(found, random, rows)}
+        shown["cells_then"] = int(found.coverage_at(random.steps))
+    except UserError as error:
+        shown["no_random"] = str(error)
+    lines = [
+        Line(name, grid := np.linspace(0, each.steps, 200), each.coverage_at(grid)) for name, each in all_stats.items()
+    ]
+    return shown | {"figure": figures.panels({"Cells reached": lines}, "Simulator steps")}
+
+
+def _budgets(adaptations: list[AdaptationFolder]) -> bytes | None:
+    points: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+    for record in (each.record for each in adaptations if not each.record["shots"]):
+        for evaluation in record["evaluations"]:
+            points[f"{record['reward']} ({evaluation['planner']})"][record["steps"]] = (
+                evaluation["mean"],
+                *evaluation["ci95"],
+            )
+    lines = {
+        name: [Line("", sorted(by_steps), *zip(*map(by_steps.get, sorted(by_steps)), strict=True))]
+        for name, by_steps in points.items()
+        if len(by_steps) > 1
+    }
+    return figures.panels(lines, "Exploration steps") if lines else None
+
+
+def _prediction(context: RunContext) -> dict[str, Any]:
+    store, model = context.folder.episodes(), load_model(context)[1]
+    result = open_loop(model, list(store.read(without=["snapshots"], start=max(len(store) - _EPISODES_PREDICTED, 0))))
+    ahead, spaces = np.arange(1, len(result.error) + 1), model.spaces
+    errors = [Line("model", ahead, result.error), Line("predicting no change", ahead, result.unchanged_error)]
+    indices = np.flatnonzero(~spaces.is_pixel)
+    values = {
+        spaces.name_of(place): [
+            Line("truth", ahead, result.truth[:, place]),
+            Line("predicted", ahead, result.predicted[:, place]),
+        ]
+        for place in indices[:: -(-len(indices) // _VALUES_SHOWN) or 1]
+    }
+    return {
+        "error": figures.panels({"Error, in standard deviations": errors}, "Actions ahead"),
+        "values": figures.panels(values, "Actions ahead") if values else None,
+        "videos": [_side_by_side(each, result.truth, result.predicted).uri for each in spaces.images],
+    }
+
+
+def _side_by_side(image: ImageSpec, *sequences: np.ndarray) -> Video:
+    """Of stacked frames the newest is shown, and of many channels the first three."""
+    frames = [each[:, image.place].reshape(-1, *image[1:]) for each in sequences]
+    planar = image.before == 3 and image.after == 1
+    frames = [each[..., 0].transpose(0, 2, 3, 1) if planar else each[:, -1] for each in frames]
+    joined = np.concatenate(frames, 2).clip(0, 255).astype(np.uint8)
+    joined, zoom = (
+        joined[..., :3] if joined.shape[-1] >= 3 else joined[..., [0, 0, 0]],
+        max(_IMAGE_SIDE // image.height, 1),
+    )
+    return Video.of(list(joined.repeat(zoom, 1).repeat(zoom, 2)), seconds=0.12)
+
+
+def _time(rows: list[dict[str, float]]) -> dict[str, float]:
+    """Seconds of exploring, by what they went on."""
+    spent: defaultdict[str, float] = defaultdict(float)
+    for before, row in zip([0, *(row["steps"] for row in rows)], rows, strict=False):
+        seconds = (row["steps"] - before) / row["speed/steps_per_second"]
+        shares = {name.removeprefix("time/"): share for name, share in row.items() if name.startswith("time/")}
+        for name, share in (
+            shares | {"saving and the rest" if shares else "exploring": 1 - sum(shares.values())}
+        ).items():
+            spent[name] += seconds * share
+    return dict(spent)

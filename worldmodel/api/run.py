@@ -1,0 +1,176 @@
+"""An explored run, as users hold it."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from tasks.coverage import CellOf
+from tasks.envs.registry import Factory
+from tasks.episodes import Episode
+from tasks.errors import UserError
+from tasks.rewards.base import Reward, RewardLike
+from worldmodel.adaptation.adapt import Adaptation, AdaptRequest, label_episodes
+from worldmodel.api.policy import Policy, check_planner
+from worldmodel.api.report import write_report
+from worldmodel.core.config_types import checked_count
+from worldmodel.core.world_model import WorldModel
+from worldmodel.evaluation.exploration_stats import exploration_stats
+from worldmodel.export import minari
+from worldmodel.report.tables import facts_table
+from worldmodel.runs.adaptations import AdaptationFolder, choose
+from worldmodel.runs.config import ADAPTATION_SECTIONS
+from worldmodel.runs.context import RunContext
+from worldmodel.runs.overrides import gather
+from worldmodel.runs.presets import from_preset
+from worldmodel.runs.summary import summarise
+from worldmodel.tracking.background import sync_now
+from worldmodel.training.offline import load_model
+
+
+def load(path: str | Path, env: str | Factory | None = None) -> "Run":
+    """Open a run folder. Give `env` again if it is your own code and policies are to be evaluated in it."""
+    return Run(path, env)
+
+
+class Run:
+    def __init__(self, path: str | Path, env: str | Factory | None = None) -> None:
+        self.context = RunContext(path, env)
+        self.path, self.config = self.context.folder.path, self.context.config
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, env={self.context.env_name!r}, steps={self.context.folder.progress().steps})"
+
+    def _repr_html_(self) -> str:
+        return facts_table({name: value for name, value in self.info().items() if not isinstance(value, list | dict)})
+
+    @cached_property
+    def model(self) -> WorldModel:
+        """The frozen world model, with `encode`, `imagine`, `decode` and `disagreement`."""
+        return load_model(self.context)[1]
+
+    def info(self) -> dict[str, Any]:
+        return summarise(self.context.folder)
+
+    def metrics(self) -> list[dict[str, float]]:
+        """Exploration's curves: one row for each logged step count."""
+        return self.context.folder.read_metrics()
+
+    def coverage(self, cell: CellOf | None = None) -> int:
+        """How many cells of the grid were reached. `cell` replaces the grid: it maps an observation to its cell."""
+        return len(exploration_stats(self.context, cell).visits)
+
+    def episodes(self) -> Iterator[Episode]:
+        """The explored episodes, read one at a time."""
+        return self.context.folder.episodes().read()
+
+    def relabel(self, reward: RewardLike) -> list[np.ndarray]:
+        """For each episode, `reward` for each of its actions, summed over the steps that the action was held."""
+        labels = label_episodes(
+            self.context, self.context.folder.episodes(), [self.context.reward(reward)], self.config
+        )
+        return [label[:, 0] for label in labels]
+
+    @overload
+    def adapt(self, reward: RewardLike, **options: Any) -> Policy: ...
+    @overload
+    def adapt(self, reward: list[RewardLike] | tuple[RewardLike, ...], **options: Any) -> dict[str, Policy]: ...
+    def adapt(
+        self,
+        reward: RewardLike | Sequence[RewardLike],
+        *,
+        planner: str = "actor",
+        shots: int = 0,
+        at: int | str | None = None,
+        preset: str | None = None,
+        config: str | Path | None = None,
+        evaluable: bool = False,
+        **settings: Any,
+    ) -> Policy | dict[str, Policy]:
+        """A policy for `reward`, with no environment step unless `shots` episodes are asked for.
+
+        A list of rewards shares the work, and gives their policies by name. `at` uses the model and the
+        data as they were at that many steps. `preset`, `config` and `settings` choose the `adapt`, `mpc`
+        and `compute` settings and the seed. With `evaluable`, an environment that cannot be made
+        is refused before training.
+        """
+        several = isinstance(reward, list | tuple)
+        given: Any = reward if several else [reward]
+        rewards = _named_apart([self.context.reward(each) for each in given])
+        base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
+        chosen = base.override(gather(config, settings), only=("seed", *ADAPTATION_SECTIONS))
+        check_planner(planner, chosen)
+        request = AdaptRequest(chosen, planner, checked_count("shots", shots), _steps(at))
+        if request.shots and not chosen.adapt.updates:
+            raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
+        if request.shots or evaluable:
+            for each in rewards:
+                self.context.environment(each)
+        folders = Adaptation(self.context, rewards, request).run()
+        sync_now(self.context.folder)
+        policies = {
+            each.name: Policy(self.context, folder, chosen, planner, each)
+            for each, folder in zip(rewards, folders, strict=True)
+        }
+        return policies if several else policies[rewards[0].name]
+
+    def policy(
+        self,
+        reward: RewardLike | None = None,
+        *,
+        planner: str | None = None,
+        shots: int = 0,
+        at: int | str | None = None,
+        **settings: Any,
+    ) -> Policy:
+        """The stored policy for `reward`: the newest of those with `shots` episodes and the most exploration.
+
+        With no reward it is the newest. Your own reward's bare name is enough to act; to evaluate, give the reward.
+        """
+        stored = AdaptationFolder.all_in(self.context.folder)
+        if reward is None and not stored:
+            raise UserError(f"{self.path} has no policy yet. Adapt to a reward first.")
+        resolved = None
+        try:
+            resolved = None if reward is None else self.context.reward(reward)
+        except UserError:
+            if not any(each.record["reward"] == reward for each in stored):
+                raise
+        reward = stored[-1].record["reward"] if reward is None else reward
+        folder = choose(stored, resolved or str(reward), checked_count("shots", shots), _steps(at))
+        return Policy.stored(self.context, folder, resolved, planner, settings)
+
+    def report(self, coverage: CellOf | None = None) -> Path:
+        """Write the run's HTML page, and log it to MLflow. Its videos and its random baseline step the environment."""
+        return write_report(self.context, coverage)
+
+    def export_minari(self, path: str | Path | None = None, reward: RewardLike = "env") -> Path:
+        """The explored episodes as a Minari dataset with these rewards. The folder's name is its id, as `walk-v0`."""
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{self.path.name}-{self.context.reward(reward).name}")
+        folder = Path(path) if path else self.path / "exports" / f"{name}-v0"
+        minari.check_target(folder)
+        episodes = self.context.folder.episodes().read(without=["snapshots"])
+        labelled = zip(episodes, self.relabel(reward), strict=False)
+        return minari.write(folder, labelled, self.context.folder.spaces, self.config.action_repeat or 1)
+
+
+def _steps(at: int | str | None) -> int | None:
+    return None if at is None else checked_count("at", at, least=1)
+
+
+def _named_apart(rewards: list[Reward]) -> list[Reward]:
+    """Two lambdas become `lambda` and `lambda#2`."""
+    if not rewards:
+        raise UserError("Give at least one reward.")
+    seen: Counter[str] = Counter()
+    named = []
+    for reward in rewards:
+        seen[reward.name] += 1
+        count = seen[reward.name]
+        named.append(reward if count == 1 else dataclasses.replace(reward, name=f"{reward.name}#{count}"))
+    return named

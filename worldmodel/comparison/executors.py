@@ -1,0 +1,103 @@
+"""Do jobs side by side, in local processes or on a Ray cluster. A job whose worker is lost is resumed by another."""
+
+import os
+import signal
+from collections import Counter, deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import cloudpickle
+
+from tasks.errors import RunError, UserError
+from tasks.workers import Process, WorkerLost, ready
+from worldmodel.comparison.jobs import Job, Result, do, do_elsewhere
+from worldmodel.progress import be_quiet, say
+from worldmodel.training.signals import Interrupted, deferred_signals
+
+_TRIES = 4
+Done = Iterator[tuple[int, Result | Exception]]
+"""Each job's number, with its result or what ended it. One failure does not stop the others."""
+
+
+def here(jobs: list[Job]) -> Done:
+    for number, job in enumerate(jobs):
+        try:
+            yield number, do(job)
+        except (RunError, UserError) as error:
+            yield number, error
+
+
+def in_processes(jobs: list[Job], count: int) -> Done:
+    waiting, tries = deque(range(len(jobs))), Counter[int]()
+    idle: list[Process] = []
+    busy: dict[Process, int] = {}
+    with deferred_signals() as interruption:
+        try:
+            while busy or (waiting and not interruption.number):
+                while waiting and len(busy) < count and not interruption.number:
+                    worker, number = idle.pop() if idle else Process(cloudpickle.dumps(_Worker)), waiting.popleft()
+                    worker.send(cloudpickle.dumps(jobs[number]))
+                    busy[worker] = number
+                for worker in ready(busy, timeout=0.5):
+                    number = busy.pop(worker)
+                    try:
+                        result = worker.receive()
+                    except (RuntimeError, UserError) as error:
+                        worker.close()
+                        tries[number] += 1
+                        if isinstance(error, WorkerLost) and tries[number] < _TRIES:
+                            waiting.append(number)
+                        else:
+                            yield number, error
+                    else:
+                        idle.append(worker)
+                        if result:
+                            yield number, result
+                for worker in busy if interruption.number else ():
+                    worker.signal(signal.SIGTERM)
+        finally:
+            for worker in [*idle, *busy]:
+                worker.close()
+    if interruption.number:
+        say("Stopped and saved. The same command goes on from there.")
+        raise Interrupted(interruption.number)
+
+
+def on_ray(jobs: list[Job], address: str, gpus: float) -> Done:
+    """Every node needs this package, and the working folder and the runs' folder at the same paths."""
+    try:
+        import ray
+    except ImportError as error:
+        raise UserError("--ray needs an extra: pip install ray.") from error
+    own = not ray.is_initialized()
+    try:
+        if own:
+            ray.init(address, log_to_driver=False, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"No Ray cluster answers at {address}: {error}") from error
+    remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_TRIES)(do_elsewhere)
+    context = str(Path.cwd()), os.environ.get("MLFLOW_TRACKING_URI")
+    pending = {remote.remote(job, *context): number for number, job in enumerate(jobs)}
+    try:
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            try:
+                yield pending[done], ray.get(done)
+            except ray.exceptions.RayError as error:
+                yield pending[done], getattr(error, "cause", error)
+            del pending[done]
+    finally:
+        if own:
+            ray.shutdown()
+
+
+class _Worker:
+    def __call__(self, job: bytes) -> Result | None:
+        be_quiet()
+        try:
+            return do(cloudpickle.loads(job))
+        except Interrupted:
+            return None
+
+    def close(self) -> None:
+        pass

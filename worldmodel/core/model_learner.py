@@ -1,0 +1,165 @@
+"""How the world model and its ensemble learn from replayed sequences."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from worldmodel.core.config_types import Fraction, Length, Positive, Size, Weight
+from worldmodel.core.encoders import Encoder, pooled, segment_sizes
+from worldmodel.core.ensemble import resampled
+from worldmodel.core.nn.compute import compiled
+from worldmodel.core.nn.copies import ema_update, target_copy
+from worldmodel.core.nn.distributions import Gaussian, kl_divergence
+from worldmodel.core.nn.soap import Soap
+from worldmodel.core.replay_buffer import Batch
+from worldmodel.core.world_model import WorldModel
+
+Metrics = dict[str, Tensor]
+_TYPICAL_FEATURES, _IMAGE_FEATURES = 24, 32
+_ERROR_RATE = 0.02
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    batch: Size = 64
+    length: Length = 8
+    learning_rate: Positive = 4e-3
+    ensemble_learning_rate: Positive = 2e-3
+    reconstruction_weight: Weight = 3.0
+    prediction_weight: Weight = 10.0
+    """On the error of decoding the prior's mean: the one-step prediction itself."""
+    representation_weight: Weight = 0.3
+    """On the part of the KL that moves the posterior. The part that moves the prior has weight 1."""
+    average_rate: Fraction = 0.02
+    """How fast the averaged model, which adaptation uses, follows the trained one."""
+
+
+class EncodedBatch(NamedTuple):
+    """A batch with the model's reading of it, [T, B, ...], free of gradients."""
+
+    batch: Batch
+    latent: Tensor
+    embedding: Tensor
+
+
+class ModelLearner(nn.Module):
+    error: Tensor
+    """Each feature's recent squared error in one-step prediction."""
+    share: Tensor
+    """What each feature counts for. A picture counts for a fixed number of values, whatever its size."""
+
+    def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
+        super().__init__()
+        self.model, self.average, self.settings = model, target_copy(model), settings
+        own = [weight for name, weight in model.named_parameters() if not name.startswith("ensemble.")]
+        self.register_buffer("error", torch.ones_like(model.normaliser.mean))
+        spaces, share = model.spaces, torch.ones_like(self.error)
+        for image in spaces.images:
+            share[image.place] = _IMAGE_FEATURES / len(share[image.place])
+        self._sizes = segment_sizes(spaces)
+        self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
+        self.register_buffer("share", share / self._features, persistent=False)
+        self.optimiser = Soap(own, settings.learning_rate, clip=100)
+        self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)
+
+    def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
+        """One step on reconstruction, prediction, continuation and KL. `batch.reward` is not read."""
+        model = self.model
+        model.normaliser.track(batch.observation)
+        target = model.normaliser(batch.observation)
+        embedding = _embed(model.encoder, target)
+        latent, posterior = self._observe(batch, embedding)
+        loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
+        self.optimiser.minimise(loss)
+        self.error.lerp_(pooled(error, self._sizes), _ERROR_RATE)
+        return EncodedBatch(batch, latent.detach(), embedding.detach()), metrics
+
+    def learn_ensemble(self, encoded: EncodedBatch) -> Metrics:
+        """Each member predicts e[t+1] from s[t] and a[t], on its own share of the batch's sequences."""
+        batch, latent, embedding = encoded
+        ensemble = self.model.ensemble
+        chosen = resampled(torch.Size([ensemble.members, 1, latent.shape[1]]), latent.device)
+        # The action taken from row t's state is stored in row t + 1, which it led into.
+        loss = ensemble.loss(latent[:-1], batch.action[1:], embedding[1:], chosen * (1 - batch.first[1:]))
+        self.ensemble_optimiser.minimise(loss)
+        return {"ensemble/loss": loss.detach()}
+
+    def update_average(self) -> None:
+        ema_update(self.average, self.model, self.settings.average_rate)
+
+    def learn_offline(self, batch: Batch, updates: int) -> None:
+        """The `updates`th update of the model and its ensemble, where no explorer learns beside them."""
+        self.learn_ensemble(self.learn_model(batch)[0])
+        self.update_average()
+        self.optimiser.refresh(updates)
+        self.ensemble_optimiser.refresh(updates)
+
+    def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
+        rssm = self.model.rssm
+        noise = torch.randn(*batch.first.shape, rssm.stochastic, device=embedding.device)
+        # With a gradient like every later state, so that one compiled step serves all.
+        latent = embedding.new_zeros(embedding.shape[1], self.model.latent_size, requires_grad=True)
+        steps = []
+        for inputs in zip(batch.action, embedding, batch.first, noise, strict=True):
+            latent, posterior = rssm.observe(latent, *inputs)
+            steps.append((latent, *posterior))
+        latents, means, stds = map(torch.stack, zip(*steps, strict=True))
+        return latents, Gaussian(means, stds)
+
+    @compiled
+    def _loss(
+        self, target: Tensor, terminal: Tensor, first: Tensor, latent: Tensor, posterior: Gaussian
+    ) -> tuple[Tensor, Tensor, Metrics]:
+        model, settings = self.model, self.settings
+        h = latent[..., : model.rssm.recurrent]
+        prior, follows = model.rssm.prior(h), 1 - first
+
+        weight = self.share * inverse_error_weights(self.error, self.share)
+        miss = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square() * follows.unsqueeze(-1)
+        reconstruction = (weight * (model.decoder(latent) - target).square()).sum(-1)
+        prediction = (weight * miss).sum(-1)
+        dynamics = kl_divergence(posterior.detach(), prior) * follows
+        representation = kl_divergence(posterior, prior.detach()) * follows
+        logit = model.continuation(latent).squeeze(-1)
+        continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
+
+        errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
+        features = self._features
+        kl = dynamics + settings.representation_weight * kl_scale(features) * representation
+        loss = max(features, _TYPICAL_FEATURES) * errors + kl + continuation
+        parts = {
+            "reconstruction": reconstruction,
+            "prediction": prediction,
+            "kl": dynamics,
+            "continuation": continuation,
+        }
+        error = miss.detach().sum((0, 1)) / follows.sum().clamp(min=1)
+        return loss.mean(), error, {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+
+
+def inverse_error_weights(error: Tensor, share: Tensor) -> Tensor:
+    """Weights in inverse proportion to the features' errors, which leave the mean of the errors as it is.
+
+    Otherwise noisy sensors take all of the model's effort, and slow, exact features such as a body's tilt get none.
+    """
+    mean = (share * error).sum()
+    weight = 1 / (error + 1e-3 + 0.02 * mean)
+    return weight * mean / (share * weight * error).sum()
+
+
+def kl_scale(features: int) -> float:
+    """How much of the KL's pull on the posterior applies: all from 24 features, down to a twentieth.
+
+    Small systems can be predicted, and must be controlled, far more finely than the full pull allows.
+    Raising the errors' weight instead would starve the prior, and rollouts would drift.
+    """
+    return min(max((features / _TYPICAL_FEATURES) ** 2, 0.05), 1)
+
+
+@compiled
+def _embed(encoder: Encoder, standard: Tensor) -> Tensor:
+    embedding: Tensor = encoder(standard)
+    return embedding

@@ -1,0 +1,33 @@
+"""Copies of a network that take no gradient."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def frozen_view(network: Network) -> Network:
+    """The same weights in the same memory. Gradients pass through it and are not computed for it.
+
+    Make it once the network is on its device.
+    """
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in network.buffers()}
+    shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in network.parameters()}
+    return copy.deepcopy(network, shared)
+
+
+def target_copy(network: Network) -> Network:
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+@torch.no_grad()
+def ema_update(slow: nn.Module, fast: nn.Module, rate: float) -> None:
+    """slow ← slow + rate · (fast − slow), for weights and buffers."""
+
+    def tensors(network: nn.Module) -> list[Tensor]:
+        return [*network.parameters(), *(each for each in network.buffers() if each.is_floating_point())]
+
+    torch._foreach_lerp_(tensors(slow), tensors(fast), rate)

@@ -1,0 +1,108 @@
+"""The world model, and what can be asked of it once it is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from tasks.episodes import Episode
+from tasks.spaces.observations import Spaces
+from worldmodel.core.config_types import Length, Size
+from worldmodel.core.encoders import Decoder, Encoder
+from worldmodel.core.ensemble import Ensemble
+from worldmodel.core.nn.actions import ActionLayout
+from worldmodel.core.nn.layers import MLP
+from worldmodel.core.normaliser import Normaliser
+from worldmodel.core.rssm import RSSM
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    units: Size = 128
+    layers: Size = 2
+    """Hidden layers of the recurrent cell."""
+    recurrent: Size = 128
+    """The size of h."""
+    stochastic: Size | None = None
+    """The size of z. By default the observation's, kept between 8 and 48."""
+    cnn_depth: Size = 32
+    """Channels after the first convolution. Later ones double them, twice."""
+    ensemble_members: Length = 5
+    ensemble_units: Size = 64
+
+
+class WorldModel(nn.Module):
+    """It has no reward head, and no reward is among its inputs. Observations and actions are flat."""
+
+    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+        super().__init__()
+        units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
+        embedding, action_size = 2 * stochastic, spaces.action_size
+        self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
+        self.latent_size, self.action_size = settings.recurrent + stochastic, action_size
+        self.normaliser = Normaliser(spaces)
+        self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding)
+        self.rssm = RSSM(settings.recurrent, stochastic, embedding, action_size, units, settings.layers)
+        self.decoder = Decoder(spaces, units, settings.cnn_depth, self.latent_size)
+        self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
+        nn.init.constant_(self.continuation.output.bias, 3)
+        self.ensemble = Ensemble(
+            settings.ensemble_members, self.latent_size, action_size, settings.ensemble_units, embedding
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.normaliser.mean.device
+
+    def embed(self, observation: Tensor) -> Tensor:
+        embedding: Tensor = self.encoder(self.normaliser(observation))
+        return embedding
+
+    def continues(self, latent: Tensor) -> Tensor:
+        """The probability that the episode has not terminated in this state."""
+        return torch.sigmoid(self.continuation(latent).squeeze(-1))
+
+    def perceive(self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor) -> Tensor:
+        """The most likely latent state after `action` led from `latent` to `observation`."""
+        return self.rssm.observe(latent, action, self.embed(observation), first)[0]
+
+    def start(self, observation: Tensor) -> Tensor:
+        """The latent states [N, F] of episodes' first observations [N, O]."""
+        rows = len(observation)
+        latent, action = observation.new_zeros(rows, self.latent_size), observation.new_zeros(rows, self.action_size)
+        return self.perceive(latent, action, observation, observation.new_ones(rows))
+
+    def encode(self, episode: Episode) -> Tensor:
+        """An episode's latent states, [T + 1, F]."""
+        return self.encode_many([episode])[0]
+
+    @torch.no_grad()
+    def encode_many(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        observations = pad_sequence([torch.as_tensor(episode.flat_observations) for episode in episodes])
+        actions = pad_sequence([self._tensor(episode.unit_actions) for episode in episodes])
+        latents, first = [self.start(self._tensor(observations[0]))], actions.new_zeros(len(episodes))
+        for action, observation in zip(actions, observations[1:], strict=True):
+            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first))
+        padded = torch.stack(latents, 1)
+        return [states[: len(episode) + 1] for states, episode in zip(padded, episodes, strict=True)]
+
+    def imagine(self, latent: Tensor, actions: Tensor | np.ndarray) -> Tensor:
+        """The most likely states [H, ..., F] that `actions` [H, ..., A] lead to from `latent` [..., F]."""
+        latents = [latent]
+        for action in self._tensor(actions):
+            latents.append(self.rssm.predict(latents[-1], action))
+        return torch.stack(latents[1:])
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """Flat observations [..., O], in the environment's units."""
+        return self.normaliser.invert(self.decoder(latent))
+
+    def disagreement(self, latent: Tensor, action: Tensor | np.ndarray) -> Tensor:
+        """The ensemble's spread [...] over what follows `action` [..., A] from `latent` [..., F]."""
+        return self.ensemble.disagreement(latent, self._tensor(action))
+
+    def _tensor(self, values: Tensor | np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.device)

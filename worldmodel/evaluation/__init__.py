@@ -1,0 +1,1 @@
+"""Measuring policies, explorers and world models."""

@@ -1,1 +1,0 @@
-"""Policies and experience in other tools' formats."""

@@ -1,1 +1,0 @@
-"""Exploring, adapting, evaluating and tracking."""

@@ -1,0 +1,1 @@
+"""Exploring with no reward. The method is in `plan2explore.py`."""

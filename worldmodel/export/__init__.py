@@ -1,0 +1,1 @@
+"""Policies and episodes in other tools' formats."""

@@ -1,0 +1,117 @@
+"""Episodes to and from Minari datasets. Minari is an optional extra."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from tasks.coverage import Grid
+from tasks.episodes import Episode
+from tasks.errors import UserError
+from tasks.spaces.observations import Spaces
+from tasks.spaces.serialise import Space
+from worldmodel.export.target import check_free, staged
+
+_OURS = "worldmodel"
+
+
+class Dataset(NamedTuple):
+    name: str
+    spaces: Spaces
+    action_repeat: int
+    source: Any
+
+
+def check_target(folder: Path) -> None:
+    _minari()
+    if not re.fullmatch(r"[\w-]+-v\d+", folder.name):
+        raise UserError(f"A Minari dataset's folder is named as its id, such as walk-v0, not {folder.name!r}.")
+    check_free(folder)
+
+
+def write(folder: Path, labelled: Iterable[tuple[Episode, np.ndarray]], spaces: Spaces, action_repeat: int) -> Path:
+    """One of the dataset's steps is one action, with its reward summed over the steps that it was held for."""
+    minari = _minari()
+    with staged(folder) as draft:
+        draft.mkdir()
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            draft / "data", spaces.observation, spaces.action, jpeg_encoding=False
+        )
+        # Minari sorts a Dict's keys, and so would change the order of the flat values.
+        ours = {"spaces": spaces.describe(), "action_repeat": action_repeat}
+        storage.update_metadata({"dataset_id": folder.name, "minari_version": minari.__version__, _OURS: ours})
+        for episode, rewards in labelled:
+            last = np.arange(len(episode)) == len(episode) - 1
+            buffer = minari.data_collector.EpisodeBuffer(
+                seed=episode.seed,
+                observations=_stacked(spaces.observation, episode.observations),
+                actions=_stacked(spaces.action, episode.actions),
+                rewards=rewards,
+                terminations=last & episode.terminated,
+                truncations=last & (not episode.terminated),
+                infos={},
+            )
+            storage.update_episodes([buffer])
+    return folder.resolve()
+
+
+def open_dataset(name: str | Path) -> Dataset:
+    """A dataset's folder, or the id of a local one. Its environment is never made, and nothing is downloaded."""
+    minari = _minari()
+    folder = Path(name) if Path(name).exists() else minari.storage.get_dataset_path(str(name))
+    try:
+        source = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+    except Exception as error:
+        raise UserError(f"{name} is neither a Minari dataset's folder nor a local dataset's id: {error}") from error
+    ours = source.storage.metadata.get(_OURS)
+    spaces = Spaces.from_description(ours["spaces"]) if ours else Spaces(source.observation_space, source.action_space)
+    return Dataset(source.id, spaces, ours["action_repeat"] if ours else 1, source)
+
+
+def read(dataset: Dataset) -> Iterator[Episode]:
+    spaces, grid, clock = dataset.spaces, Grid(dataset.spaces, None), 0
+    for data in dataset.source.iterate_episodes():
+        if not (count := len(data)):
+            continue
+        flat = np.stack(
+            [spaces.flatten(each) for each in iterate(batch_space(spaces.observation, count + 1), data.observations)]
+        )
+        actions = np.stack(
+            [spaces.actions.to_unit(each) for each in iterate(batch_space(spaces.action, count), data.actions)]
+        )
+        problem = next(filter(None, map(spaces.not_finite, flat)), None) or (np.isnan(actions).any() and "a NaN action")
+        if problem:
+            raise UserError(f"Episode {data.id} of {dataset.name} has {problem}.")
+        (vector, frames), ends = spaces.split(flat), np.arange(1, count + 1)
+        yield Episode(
+            spaces,
+            step_observations=vector,
+            frames=frames,
+            step_rewards=np.asarray(data.rewards, np.float64),
+            snapshots=np.empty((count, 0)),
+            unit_actions=actions.clip(-1, 1),
+            ends=ends,
+            clock=clock + ends,
+            cells=np.array([grid.cell(row) for row in flat[1:]], np.int32),
+            scene={},
+            terminated=bool(data.terminations[-1]),
+            began=clock,
+        )
+        clock += count
+
+
+def _stacked(space: Space, items: Any) -> Any:
+    empty: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, empty)
+
+
+def _minari() -> Any:
+    try:
+        import h5py  # noqa: F401
+        import minari
+    except ImportError as error:
+        raise UserError('Minari datasets need an extra: pip install "minari[hdf5]".') from error
+    return minari

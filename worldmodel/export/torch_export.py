@@ -1,0 +1,79 @@
+"""A policy as a `torch.export` program."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from torch import Tensor, nn
+
+from planners.actor import Actor
+from tasks.spaces.actions import span
+from tasks.spaces.serialise import leaves
+from worldmodel.core.world_model import WorldModel
+from worldmodel.runs.atomic import write_atomically
+
+ABOUT = "about.json"
+
+
+class Program(nn.Module):
+    """(observation [N, O], state [N, S]) to (action [N, K], state). A state of zeros starts an episode.
+
+    Observations are flattened by Gymnasium. An action is its values in the environment's own units, in the same order.
+    """
+
+    matrix: Tensor
+    offset: Tensor
+    low: Tensor
+    high: Tensor
+    whole: Tensor
+
+    def __init__(self, model: WorldModel, actor: Actor) -> None:
+        super().__init__()
+        self.normaliser, self.encoder, self.rssm, self.actor = model.normaliser, model.encoder, model.rssm, actor
+        self.sizes = [model.latent_size, model.action_size, 1]
+        for name, values in _to_environment(model).items():
+            self.register_buffer(name, torch.as_tensor(values, dtype=torch.bool if name == "whole" else torch.float32))
+
+    def forward(self, observation: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        latent, previous, begun = state.split(self.sizes, -1)
+        latent = self.rssm.observe(latent, previous, self.encoder(self.normaliser(observation)), 1 - begun[:, 0])[0]
+        unit = self.actor.mode(latent)
+        action = unit @ self.matrix + self.offset
+        action = torch.where(self.whole, action.round(), action).clamp(self.low, self.high)
+        return action, torch.cat([latent, unit, torch.ones_like(begun)], -1)
+
+
+def save_program(model: WorldModel, actor: Actor, action_repeat: int, path: Path) -> Path:
+    program, batch = Program(model, actor).requires_grad_(False), torch.export.Dim("batch")
+    example = torch.zeros(2, model.spaces.observation_size), torch.zeros(2, sum(program.sizes))
+    exported = torch.export.export(program, example, dynamic_shapes=({0: batch}, {0: batch}))
+    sizes = {
+        "observation_size": example[0].shape[1],
+        "state_size": example[1].shape[1],
+        "action_size": len(program.low),
+    }
+    about, buffer = sizes | {"action_repeat": action_repeat, "spaces": model.spaces.describe()}, io.BytesIO()
+    torch.export.save(exported, buffer, extra_files={ABOUT: json.dumps(about)})
+    write_atomically(path, buffer.getvalue())
+    return path.resolve()
+
+
+def _to_environment(model: WorldModel) -> dict[str, np.ndarray]:
+    """Each value of an action is linear in the flat one: an amount scaled, or a one-hot choice times its numbers."""
+    columns, place, choices = [], 0, iter(model.spaces.actions.discrete_parts)
+    for _, leaf in leaves(model.spaces.action):
+        if isinstance(leaf, gym_spaces.Box):
+            for start, end, low, high in zip(*span(leaf), leaf.low.flat, leaf.high.flat, strict=True):
+                weights = np.eye(1, model.action_size, place)[0] * (end - start) / 2
+                columns.append((weights, (start + end) / 2, low, high, leaf.low.dtype.kind != "f"))
+                place += 1
+        else:
+            for first in np.broadcast_to(getattr(leaf, "start", 0), leaf.shape or (1,)).flat:
+                choice, weights = next(choices), np.zeros(model.action_size)
+                weights[choice], place = np.arange(len(choice)), choice.stop
+                columns.append((weights, first, first, first + len(choice) - 1, True))
+    matrix, *rest = map(np.array, zip(*columns, strict=True))
+    return dict(zip(("matrix", "offset", "low", "high", "whole"), [matrix.T.copy(), *rest], strict=True))

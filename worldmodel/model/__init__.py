@@ -1,1 +1,0 @@
-"""The world model: encoder, RSSM, decoder, heads and the ensemble."""

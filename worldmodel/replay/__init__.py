@@ -1,1 +1,0 @@
-"""Episodes on disk, and sequences sampled on the training device."""

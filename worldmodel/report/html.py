@@ -1,0 +1,20 @@
+"""The report: one HTML page that needs nothing beside it."""
+
+import base64
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from worldmodel.report.tables import number
+
+
+def render(**content: Any) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "number": number,
+        "png": lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}",
+    }
+    return environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8")).render(content)

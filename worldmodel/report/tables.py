@@ -1,0 +1,66 @@
+"""How results show themselves in a notebook."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+
+def number(value: Any) -> str:
+    """As many digits as a reader can use."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def facts_table(facts: Mapping[str, Any]) -> str:
+    return _table(f"<th>{escape(name.replace('_', ' '))}</th>{_cells('td', [value])}" for name, value in facts.items())
+
+
+def rows_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    return _table([_cells("th", rows[0]), *(_cells("td", row.values()) for row in rows)])
+
+
+def _cells(tag: str, values: Iterable[Any]) -> str:
+    return "".join(f"<{tag}>{escape(number(value))}</{tag}>" for value in values)
+
+
+def _table(rows: Iterable[str]) -> str:
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def table_rows(explorers: dict[str, Any]) -> list[dict[str, str]]:
+    """Interquartile means over seeds, with their 95% intervals."""
+    rows = []
+    for name, each in explorers.items():
+        summary, first = each["summary"], each["summary"]["first_success"]
+        row = {
+            "explorer": name,
+            "coverage": with_interval(summary["coverage"]),
+            "succeeded": "{solved} of {seeds}".format(**first),
+        }
+        row |= {"first success": with_interval(first) if first["solved"] else "never"}
+        row |= {"final return": with_interval(summary["final_return"]) if "final_return" in summary else "-"}
+        row |= {"time at TV": with_interval(summary["tv_share"])} if "tv_share" in summary else {}
+        label = "" if each["label"] == "zero-shot" else f", {each['label']}"
+        rows.append(
+            row | {f"adapted: {reward}": with_interval(values) + label for reward, values in summary["rewards"].items()}
+        )
+    return rows
+
+
+def audit_rows(explorers: dict[str, Any]) -> list[dict[str, str]]:
+    answers = {True: "yes", False: "no", None: "-"}
+    return [
+        {
+            "audit": name,
+            "random succeeds too": answers[each["audit"]["random_succeeds"]],
+            "late bonus over early": number(each["audit"]["bonus_late_over_early"]),
+            "only stays alive": answers[each["audit"]["only_stays_alive"]],
+        }
+        for name, each in explorers.items()
+    ]
+
+
+def with_interval(figure: dict[str, Any]) -> str:
+    low, high = (number(float(end)) for end in figure["ci95"])
+    return f"{'≥ ' * figure.get('lower_bound', False)}{number(figure['iqm'])}" + f" ({low} to {high})" * (low != high)

@@ -1,0 +1,89 @@
+"""Reading what earlier releases wrote, as today's format.
+
+Every stored file says its own format, and a file that says none has format 1. A file is migrated in memory, each time
+that it is read, and is never rewritten for that alone. So one run may hold files of several formats.
+
+To change the format, add a step to `_STEPS`, and freeze a run of the last release in `tests/frozen/`.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tasks.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Step:
+    """From one format to the next."""
+
+    renamed_settings: Mapping[str, str | None] = field(default_factory=dict)
+    """Each old name's new one, or None for a setting that was retired."""
+    new_settings: Mapping[str, Any] = field(default_factory=dict)
+    """With the value that gives the behaviour from before the setting existed, whatever its default is now."""
+    renamed_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Regular expressions and their replacements, applied in turn to each tensor's name."""
+    manifest: Mapping[str, Any] = field(default_factory=dict)
+    """New entries of `run.json`, with their values for older runs."""
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """New entries of `adaptation.json`."""
+
+
+_STEPS = [
+    Step(
+        renamed_settings={
+            "model.picture_depth": "model.cnn_depth",
+            "actor.return_mix": "actor.td_lambda",
+            "adapt.actor.return_mix": "adapt.actor.td_lambda",
+        },
+        renamed_tensors={
+            r"coder\.pictures\.": "coder.images.",
+            r"\bstandardiser\.": "normaliser.",
+            r"/collector/memory$": "/collector/planner_state",
+            r"^weights/planner\.memory\.": "weights/planner.buffer.",
+        },
+    ),
+]
+FORMAT_VERSION = len(_STEPS) + 1
+
+
+def migrate_manifest(manifest: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The content of a `run.json`."""
+    for step in _steps_from(manifest["format_version"], path):
+        manifest = {**step.manifest, **manifest, "config": _settings(manifest["config"], step, whole=True)}
+    return manifest | {"format_version": FORMAT_VERSION}
+
+
+def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The content of an `adaptation.json`."""
+    for step in _steps_from(record.get("format_version", 1), path):
+        record = {**step.record, **record, "settings": _settings(record["settings"], step, whole=False)}
+    return record | {"format_version": FORMAT_VERSION}
+
+
+def migrate_tensors(tensors: dict[str, Value], version: int, path: Path) -> dict[str, Value]:
+    for step in _steps_from(version, path):
+        for old, new in step.renamed_tensors.items():
+            tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def _steps_from(version: int, path: Path) -> list[Step]:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has run format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade worldmodel-explorer."
+        )
+    return _STEPS[version - 1 :]
+
+
+def _settings(settings: Mapping[str, Any], step: Step, whole: bool) -> dict[str, Any]:
+    """An adaptation stores only some sections of the settings, and gains new settings in those alone."""
+    renamed = {new: value for name, value in settings.items() if (new := step.renamed_settings.get(name, name))}
+    sections = {name.partition(".")[0] for name in renamed}
+    added = {name: value for name, value in step.new_settings.items() if whole or name.partition(".")[0] in sections}
+    return added | renamed
