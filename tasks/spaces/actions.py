@@ -1,4 +1,4 @@
-"""Any fixed-size action space as one flat vector: amounts in [-1, 1], and choices one-hot."""
+"""Any fixed-size action space as one flat vector: continuous values in [-1, 1], and discrete ones one-hot."""
 
 from typing import Any
 
@@ -10,21 +10,21 @@ from tasks.spaces.serialise import Space, leaves
 
 
 class Actions:
-    """A Box holds amounts. A Discrete, and each entry of a MultiDiscrete or MultiBinary, is a choice."""
+    """A Box is continuous. A Discrete, and each entry of a MultiDiscrete or MultiBinary, is one discrete part."""
 
     def __init__(self, space: Space) -> None:
         self.space, self.size = space, 0
         self.discrete_parts: list[range] = []
-        """The places of each choice's options."""
+        """The flat indices of each discrete part's classes."""
         self._parts: list[tuple[Space, slice]] = []
         for _, leaf in leaves(space):
             start = self.size
             if isinstance(leaf, spaces.Box):
                 _check_bounded(leaf)
                 self.size += spaces.flatdim(leaf)
-            for options in _options(leaf):
-                self.discrete_parts.append(range(self.size, self.size + options))
-                self.size += options
+            for count in _class_counts(leaf):
+                self.discrete_parts.append(range(self.size, self.size + count))
+                self.size += count
             self._parts.append((leaf, slice(start, self.size)))
         if not self.size:
             raise UserError(f"The action space {space} is empty, so an agent could change nothing.")
@@ -35,7 +35,7 @@ class Actions:
         """The environment's own action."""
         if self.discrete:  # a tabular learner's whole step is quicker than the general way
             return self._numbers[unit.argmax()]
-        flat = [_gymnasium_flat(leaf, unit[place]) for leaf, place in self._parts]
+        flat = [_gymnasium_flat(leaf, unit[indices]) for leaf, indices in self._parts]
         return spaces.unflatten(self.space, np.concatenate(flat))
 
     def to_unit(self, action: Any) -> np.ndarray:
@@ -49,32 +49,76 @@ class Actions:
             parts.append(np.column_stack([1 - part, part]).ravel() if isinstance(leaf, spaces.MultiBinary) else part)
         return np.concatenate(parts).astype(np.float32)
 
-    def sample(self, random: np.random.Generator) -> np.ndarray:
-        """A uniformly random flat action."""
-        unit = random.uniform(-1, 1, self.size).astype(np.float32)
-        for choice in self.discrete_parts:
-            options = unit[choice.start : choice.stop]
-            chosen = options.argmax()
-            options.fill(0)
-            options[chosen] = 1
-        return unit
+    def flat_mask(self, mask: Any) -> np.ndarray:
+        """An environment's action mask as booleans [A], which are False for each class that is not allowed.
+
+        The mask has the form that `Space.sample(mask=)` takes, or is one flat array with a value for each class.
+        """
+        try:
+            flat = _flat_mask(self.space, mask)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UserError(f"The action mask {mask!r} does not fit {self.space}: {error}") from error
+        if not all(flat[part.start : part.stop].any() for part in self.discrete_parts):
+            raise UserError(f"The action mask {mask!r} allows no action of {self.space}.")
+        return flat
+
+    def sample(self, random: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
+        """A uniformly random flat action, among those that a flat mask allows."""
+        return self.nearest(random.uniform(-1, 1, self.size), mask)
+
+    def nearest(self, values: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        """The valid flat action with these continuous values, and in each part the allowed class that is highest."""
+        unit = (values if mask is None else np.where(mask, values, -np.inf)).astype(np.float32)
+        for part in self.discrete_parts:
+            classes = unit[part.start : part.stop]
+            chosen = classes.argmax()
+            classes.fill(0)
+            classes[chosen] = 1
+        return unit.clip(-1, 1, out=unit)
 
 
-def _options(leaf: Space) -> list[int]:
+def _class_counts(leaf: Space) -> list[int]:
     if isinstance(leaf, spaces.Discrete):
         return [int(leaf.n)]
     if isinstance(leaf, spaces.MultiDiscrete):
-        return [int(options) for options in leaf.nvec.flat]
+        return [int(count) for count in leaf.nvec.flat]
     return [2] * spaces.flatdim(leaf) if isinstance(leaf, spaces.MultiBinary) else []
+
+
+def _flat_mask(space: Space, mask: Any) -> np.ndarray:
+    if isinstance(space, spaces.Dict):
+        unknown = set(mask or ()) - set(space)
+        if unknown:
+            raise ValueError(f"there is no action called {unknown.pop()!r}")
+        return np.concatenate([_flat_mask(item, (mask or {}).get(key)) for key, item in space.items()])
+    if isinstance(space, spaces.Tuple):
+        masks = [None] * len(space) if mask is None else mask
+        return np.concatenate([_flat_mask(item, part) for item, part in zip(space, masks, strict=True)])
+    size = sum(_class_counts(space))
+    if mask is None or not size:
+        return np.ones(size or spaces.flatdim(space), bool)
+    values = _ravel(mask)
+    if isinstance(space, spaces.MultiBinary) and 2 * values.size == size:
+        if values.dtype == bool:
+            raise ValueError("give 0 or 1 for an entry that must have that value, and 2 for a free one")
+        return np.column_stack([values != 1, values != 0]).ravel()
+    if values.size != size or not ((values == 0) | (values == 1)).all():
+        raise ValueError(f"it needs {size} values, which are 1 for an allowed action and 0 for the others")
+    return values.astype(bool)
+
+
+def _ravel(values: Any) -> np.ndarray:
+    """Nested sequences of any lengths, end to end."""
+    return np.concatenate([_ravel(each) for each in values]) if isinstance(values, list | tuple) else np.ravel(values)
 
 
 def _gymnasium_flat(leaf: Space, unit: np.ndarray) -> np.ndarray:
     if not isinstance(leaf, spaces.Box):
         return unit[1::2] if isinstance(leaf, spaces.MultiBinary) else unit
     (low, high), share = span(leaf), (unit.astype(np.float64) + 1) / 2
-    amount = low * (1 - share) + high * share
+    value = low * (1 - share) + high * share
     return np.asarray(
-        (amount if leaf.low.dtype.kind == "f" else amount.round()).clip(leaf.low.ravel(), leaf.high.ravel())
+        (value if leaf.low.dtype.kind == "f" else value.round()).clip(leaf.low.ravel(), leaf.high.ravel())
     )
 
 
