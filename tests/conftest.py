@@ -7,7 +7,7 @@ import torch
 import worldmodel as wm
 from tasks.physics import rendering
 from tests.environments import Slider
-from worldmodel.tracking import backend
+from worldmodel.tracking import backend, background
 
 torch.set_num_threads(1)
 backend.import_mlflow()  # which turns its telemetry off
@@ -32,6 +32,12 @@ def one_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db")
         yield
+
+
+@pytest.fixture
+def untracked(monkeypatch):
+    """For tests that are not about MLflow, and would spend most of their time in it."""
+    monkeypatch.setattr(background.BackgroundSync, "_work", lambda self: None)
 
 
 @pytest.fixture(autouse=True)
