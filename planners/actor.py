@@ -1,4 +1,4 @@
-"""The policy network: a squashed Gaussian for amounts, and a categorical distribution for each choice."""
+"""The policy network: a squashed Gaussian for continuous actions, and a categorical for each discrete part."""
 
 import math
 from typing import NamedTuple
@@ -16,29 +16,33 @@ _MIN_STD = 0.1
 class ActionSample(NamedTuple):
     action: Tensor
     entropy: Tensor
-    """[..., 2]: that of the amounts together, and that of the choices together."""
+    """[..., 2]: the entropy of the continuous values together, and that of the discrete parts together."""
     log_prob: Tensor
-    """Of the choices that were made."""
+    """The log-probability of the discrete parts alone."""
 
 
 class Actor(nn.Module):
-    def __init__(self, model: WorldModel, units: int, members: int) -> None:
+    """Its `inputs` are latent states, followed by their context if it has one."""
+
+    def __init__(self, model: WorldModel, units: int, members: int, context_size: int = 0) -> None:
         super().__init__()
         self.actions = model.actions
-        self.network = MLP(model.latent_size, units, 2, 2 * model.action_size, members, output_gain=0.01)
+        inputs = model.latent_size + context_size
+        self.network = MLP(inputs, units, 2, 2 * model.action_size, members, output_gain=0.01)
 
-    def mode(self, latent: Tensor) -> Tensor:
-        return self.actions.nearest(self._squashed(self.network(latent).chunk(2, -1)[0]))
+    def mode(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        mean = self.network(inputs).chunk(2, -1)[0]
+        return self.actions.nearest(torch.where(self.actions.is_discrete, mean, torch.tanh(mean)), mask)
 
-    def sample(self, latent: Tensor, noise: Tensor) -> ActionSample:
-        """From standard normal `noise` [..., A]. Amounts carry a gradient, and choices do not."""
-        actions, (mean, raw) = self.actions, self.network(latent).chunk(2, -1)
+    def sample(self, inputs: Tensor, noise: Tensor, mask: Tensor | None = None) -> ActionSample:
+        """From standard normal `noise` [..., A]. Continuous values carry a gradient, and discrete ones do not."""
+        actions, (mean, raw) = self.actions, self.network(inputs).chunk(2, -1)
         std = _MIN_STD + (1 - _MIN_STD) * torch.sigmoid(actions.continuous_of(raw) + 1)
         continuous, entropy = squashed_sample(Gaussian(actions.continuous_of(mean), std), actions.continuous_of(noise))
         if not actions.discrete_parts:
             nothing = torch.zeros_like(entropy)
             return ActionSample(continuous, torch.stack([entropy, nothing], -1), nothing)
-        log_probs = actions.classes_of(mean).log_softmax(-1)
+        log_probs = actions.classes_of(mean, mask).log_softmax(-1)
         gumbel = -(-torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log()).log()
         scores = log_probs.detach() + actions.classes_of(gumbel)
         chosen = log_probs.gather(-1, scores.argmax(-1, keepdim=True)).sum((-2, -1))
@@ -46,15 +50,11 @@ class Actor(nn.Module):
         return ActionSample(actions.join(continuous, scores), entropies, chosen)
 
     def entropy_error(self, entropy: Tensor, target: float) -> Tensor:
-        """How far entropies [..., 2] lie below a `target` for one amount.
+        """How far entropies [..., 2] lie below a `target` for one continuous value.
 
-        Amounts held to it spread over e^target / 2 of their range. Choices keep that share of their most entropy.
+        A value held to the target spreads over e^target / 2 of its range.
+        The discrete parts keep that same share of their largest entropy.
         """
-        continuous, choices = entropy.unbind(-1)
-        share = choices / max(self.actions.max_entropy, 1e-9)
-        return torch.stack(
-            [target - continuous / max(self.actions.continuous, 1), 2 * (math.exp(target) / 2 - share)], -1
-        )
-
-    def _squashed(self, mean: Tensor) -> Tensor:
-        return torch.where(self.actions.is_discrete, mean, torch.tanh(mean))
+        continuous, discrete = entropy.unbind(-1)
+        mean, share = continuous / max(self.actions.continuous, 1), discrete / max(self.actions.max_entropy, 1e-9)
+        return torch.stack([target - mean, 2 * (math.exp(target) / 2 - share)], -1)

@@ -1,4 +1,4 @@
-"""The interface of a planner that acts from a world model's state."""
+"""The interface of a planner, and the agent that joins one to a world model."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -12,21 +12,34 @@ from worldmodel.core.world_model import WorldModel
 
 
 class Planner(nn.Module, ABC):
-    """Acts from an explicit state, and may learn. Actions are flat."""
+    """Chooses flat actions from a world model's latent states, and may learn."""
 
-    on_device = True
-    """Whether `learn` keeps to the rules of a captured graph, and all its state can be averaged between ranks."""
+    capturable = True
+    """Whether `learn` keeps to the rules of a CUDA graph."""
+
+    def __init__(self, action_size: int) -> None:
+        super().__init__()
+        self.action_size = action_size
 
     def initial_state(self, latent: Tensor) -> Tensor:
-        """What the planner carries from one action to the next, [N, ...]. Zeros start an episode."""
-        return latent.new_zeros(len(latent), 0)
+        """What the planner carries from one action to the next, [N, rows, A]. Zeros start an episode."""
+        return latent.new_zeros(len(latent), 0, self.action_size)
 
     @abstractmethod
-    def act(self, latent: Tensor, planner_state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        """Actions [N, A] for latent states [N, F], and the next memory."""
+    def act(
+        self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Actions [N, A] for latent states [N, F], and the planner's next state.
 
-    def watch(self, fresh: Transitions, first: Tensor) -> None:
-        """See each environment's newest transition of flat observations, once. `first` [N] marks an episode's first."""
+        `mask` [N, A] is False for each class of a discrete action that may not be chosen.
+        `context` [N, G] is for a planner that was trained with one.
+        """
+
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
+        """See each environment's newest transition of flat observations, once.
+
+        `first` [N] marks an episode's first transition, and `latent` [N, F] is the state that the agent acted from.
+        """
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
         return {}
@@ -50,12 +63,15 @@ class Agent(NamedTuple):
 
     @torch.no_grad()
     def step(
-        self, state: AgentState, observation: Tensor, first: Tensor, explore: bool, mask: Tensor | None = None
+        self,
+        state: AgentState,
+        observation: Tensor,
+        first: Tensor,
+        explore: bool,
+        mask: Tensor | None = None,
+        context: Tensor | None = None,
     ) -> AgentState:
-        """The state after seeing `observation` [N, O], with the action chosen. `first` [N] marks new episodes.
-
-        `mask` [N, A] is False for each class of a discrete action that may not be chosen.
-        """
+        """The state after seeing `observation` [N, O], with the action chosen. `first` [N] marks new episodes."""
         latent = self.model.perceive(state.latent, state.action, observation, first)
-        planner_state = state.planner_state * (1 - first).view(-1, *[1] * (state.planner_state.ndim - 1))
-        return AgentState(latent, *self.planner.act(latent, planner_state, explore))
+        carried = state.planner_state * (1 - first).view(-1, 1, 1)
+        return AgentState(latent, *self.planner.act(latent, carried, explore, mask, context))

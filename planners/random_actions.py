@@ -1,4 +1,4 @@
-"""The baseline: uniformly random actions."""
+"""Random actions: as the baseline, and mixed into an explorer's."""
 
 import math
 
@@ -14,43 +14,57 @@ from worldmodel.core.world_model import WorldModel
 
 class RandomPolicy(Planner):
     def __init__(self, model: WorldModel) -> None:
-        super().__init__()
-        self._draw = model.actions.uniform
+        super().__init__(model.action_size)
+        self._uniform = model.actions.uniform
 
-    def act(self, latent: Tensor, planner_state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        return self._draw(len(latent)), planner_state
-
-
-_LONGEST_HOLD = 32
+    def act(
+        self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._uniform(len(latent), mask), state
 
 
 class StickyRandomActions(Planner):
-    """Time passes in stretches, of 1 action on average in the first environment and of 32 in the last.
+    """Holds some components of a planner's actions at random values, for stretches of time.
 
-    In half of them, some or all components are held at random values. Without that, actions follow from states,
-    so the model cannot tell which of the two caused what; and it never sees a body come to rest, which is
-    where task policies get stuck. The memory is which components are held, and at what.
+    A stretch lasts 1 action on average in the first environment, and `longest_hold` in the last. In half of the
+    stretches, some or all components are held. Without that, actions follow from states, so the model cannot tell
+    which of the two caused what; and it never sees a body come to rest, which is where task policies get stuck.
+    The state is which components are held, and at what, followed by the planner's own.
     """
 
-    def __init__(self, planner: Planner, actions: ActionLayout) -> None:
-        super().__init__()
-        self.planner, self.actions, self.on_device = planner, actions, planner.on_device
+    def __init__(self, planner: Planner, actions: ActionLayout, longest_hold: int) -> None:
+        super().__init__(actions.size)
+        self.planner, self.actions, self.capturable = planner, actions, planner.capturable
+        self._longest_hold = longest_hold
 
     def initial_state(self, latent: Tensor) -> Tensor:
-        return latent.new_zeros(len(latent), 2, self.actions.size)
+        return torch.cat([latent.new_zeros(len(latent), 2, self.action_size), self.planner.initial_state(latent)], 1)
 
-    def act(self, latent: Tensor, planner_state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        action = self.planner.act(latent, planner_state, explore)[0]
-        holds = torch.logspace(0, math.log2(_LONGEST_HOLD), len(latent), base=2, device=latent.device)
-        share = 1.2 * (2 * torch.rand_like(holds) - 1).unsqueeze(1)
-        # A third of the values lie at the bounds, where task policies spend much of their time.
-        values = self.actions.nearest(1.5 * (2 * torch.rand_like(action) - 1))
-        drawn = torch.stack([self.actions.chance(share).float(), values], 1)
-        planner_state = torch.where((torch.rand_like(holds) * holds < 1).view(-1, 1, 1), drawn, planner_state)
-        return torch.where(planner_state[:, 0] > 0, planner_state[:, 1], action), planner_state
+    def act(
+        self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        held, own = state[:, :2], state[:, 2:]
+        action, own = self.planner.act(latent, own, explore, mask, context)
+        if explore and self._longest_hold:
+            holds = torch.logspace(0, math.log2(self._longest_hold), len(latent), base=2, device=latent.device)
+            share = 1.2 * (2 * torch.rand_like(holds) - 1).unsqueeze(1)
+            # A third of the values lie at the bounds, where task policies spend much of their time.
+            values = self.actions.nearest(1.5 * (2 * torch.rand_like(action) - 1), mask)
+            drawn = torch.stack([self.actions.random_subset(share).float(), values], 1)
+            held = torch.where((torch.rand_like(holds) * holds < 1).view(-1, 1, 1), drawn, held)
+            mixed = torch.where(held[:, 0] > 0, held[:, 1], action)
+            # Where a held class has since been masked, the planner's choice stands.
+            barred = None if mask is None else (mixed * ~mask * self.actions.is_discrete).any(1, keepdim=True)
+            action = mixed if barred is None else torch.where(barred, action, mixed)
+        return action, torch.cat([held, own], 1)
 
-    def watch(self, fresh: Transitions, first: Tensor) -> None:
-        self.planner.watch(fresh, first)
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor | None = None) -> None:  # TEMPORARY
+        latent = (
+            fresh.state.new_zeros(len(first), self.planner.actor.network.hidden[0].weight.shape[1])
+            if latent is None and hasattr(self.planner, "actor")
+            else latent
+        )
+        self.planner.watch(fresh, first, latent)
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
         return self.planner.learn(encoded)

@@ -1,17 +1,18 @@
 """The explorers by name. A new one is a file and a line in `EXPLORERS`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from planners.actor_critic import ActorCritic, ActorSettings
 from planners.base import Planner
+from planners.imagination import ImaginationConfig, Objectives, build_explorer, section_of
 from planners.model_free.base import ModelFreePlanner, Random
 from planners.model_free.dqn import Dqn, DqnSettings
 from planners.model_free.go_explore import GoExplore, GoExploreSettings
 from planners.model_free.tabular import TabularQ, TabularSettings
-from planners.objectives.base import Objective, Sizes
+from planners.objectives.base import Objective
 from planners.objectives.counts import Count, PseudoCount, SimHash
 from planners.objectives.disagreement import Disagreement, FeatureDisagreement
 from planners.objectives.features import Features
@@ -19,9 +20,7 @@ from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.reachability import Reachability
 from planners.objectives.rnd import Rnd
-from planners.random_actions import RandomPolicy, StickyRandomActions
-from planners.reward_head import RewardHead
-from planners.reward_streams import LatentBonus, ObservedBonus, RewardStream, TaskReward
+from planners.random_actions import RandomPolicy
 from tasks.errors import UserError, unknown_name
 from tasks.spaces.observations import Spaces
 from tasks.user_code import load_object
@@ -33,13 +32,11 @@ Need = Literal["discrete actions", "countable observations", "snapshots"]
 
 
 class ExplorerConfig(NamedTuple):
-    """What an explorer is built from."""
+    """What an explorer with no world model is built from."""
 
     spaces: Spaces
     bonus_weight: float
     task_weight: float
-    task_discount: float
-    actor: ActorSettings
     dqn: DqnSettings
     tabular: TabularSettings
     go_explore: GoExploreSettings
@@ -47,7 +44,7 @@ class ExplorerConfig(NamedTuple):
 
 @dataclass(frozen=True)
 class ExplorerSpec:
-    imagination: Callable[[ExplorerConfig, WorldModel], Planner] | None = None
+    imagination: Callable[[ImaginationConfig, WorldModel], Planner] | None = None
     """The model follows training, and takes no gradient."""
     online: Mapping[Learner, Callable[[ExplorerConfig], ModelFreePlanner]] = field(default_factory=dict)
     """The first of these that suits a `Discrete` action space is the default there, unless `prefers_model`."""
@@ -58,25 +55,13 @@ class ExplorerSpec:
     """Whether several ranks can train it: it keeps nothing of its own from the transitions that it watches."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Settings that it lays over the preset's."""
+    actors: Sequence[Objectives] = ()
+    """In imagination, the objectives of each of its actors."""
 
-
-def imagining(
-    bonus: Callable[[ExplorerConfig, WorldModel], RewardStream], config: ExplorerConfig, model: WorldModel
-) -> Planner:
-    """An actor-critic on a bonus. The task's reward has a stream only if its weight is above 0."""
-    streams = [bonus(config, model)] if config.bonus_weight else []
-    if config.task_weight:
-        streams.append(TaskReward(RewardHead(model, config.actor.units), config.task_weight, config.task_discount))
-    return StickyRandomActions(ActorCritic(model, streams, config.actor), model.actions)
-
-
-def stream_of(objective: type[Objective], config: ExplorerConfig, model: WorldModel) -> RewardStream:
-    if objective.reads == "latent":
-        return LatentBonus(model, objective(Sizes(model.latent_size, model.action_size)), config.bonus_weight)
-    features = Features(config.spaces)
-    return ObservedBonus(
-        RewardHead(model, config.actor.units), objective(features.sizes), features, config.bonus_weight
-    )
+    @property
+    def objective_sections(self) -> set[str]:
+        """The sections of `objectives.*` that it reads in imagination."""
+        return {section_of(name) for objectives in self.actors for name in objectives}
 
 
 def dqn(objective: type[Objective] | None, config: ExplorerConfig) -> ModelFreePlanner:
@@ -94,13 +79,14 @@ def go_explore(restores: bool, config: ExplorerConfig) -> ModelFreePlanner:
     return GoExplore(config.spaces, config.go_explore, config.task_weight, restores)
 
 
-def from_objective(objective: type[Objective]) -> ExplorerSpec:
-    online: dict[Learner, Any] = {} if objective.reads == "latent" else {"dqn": partial(dqn, objective)}
-    return ExplorerSpec(partial(imagining, partial(stream_of, objective)), online)
+def in_imagination(*actors: Objectives, **traits: Any) -> ExplorerSpec:
+    return ExplorerSpec(partial(build_explorer, actors), actors=actors, **traits)
 
 
-def _disagreement(config: ExplorerConfig, model: WorldModel) -> RewardStream:
-    return LatentBonus(model, Disagreement(model), config.bonus_weight)
+def from_objective(name: str, objective: type[Objective]) -> ExplorerSpec:
+    return in_imagination(
+        {name: objective}, online={} if objective.reads == "latent" else {"dqn": partial(dqn, objective)}
+    )
 
 
 def _q_learner(learner: Learner, **settings: Any) -> ExplorerSpec:
@@ -111,31 +97,44 @@ def _q_learner(learner: Learner, **settings: Any) -> ExplorerSpec:
 # A frontier's value must reach the start quickly, and there stand clear of the errors that a high discount compounds.
 _BOOTSTRAPPED = {"heads": 10, "epsilon": 0, "learning_rate": 4e-3, "discount": 0.96}
 
+_PUBLISHED_ACTOR = {"horizon": 15, "discount": 0.99, "td_lambda": 0.95, "entropy": None, "optimiser": "adam"}
+_AS_PUBLISHED = {
+    "objectives.disagreement": {"measure": "variance", "noise_power": 0},
+    "collect.longest_hold": 0,
+    "model": {"cell": "gru", "layers": 1, "angle_features": False},
+    "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
+    | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3},
+    "actor": _PUBLISHED_ACTOR,
+    "adapt": {"actor": _PUBLISHED_ACTOR, "rewarded_starts": 0},
+}
+"""Each of our departures from the paper, switched off. Sizes, batches and learning rates stay the preset's."""
+
 EXPLORERS: dict[str, ExplorerSpec] = {
-    "disagreement": ExplorerSpec(
-        partial(imagining, _disagreement),
-        {"dqn": partial(dqn, FeatureDisagreement)},
+    "disagreement": in_imagination(
+        {"disagreement": Disagreement},
+        online={"dqn": partial(dqn, FeatureDisagreement)},
         prefers_model=True,
         shareable=True,
     ),
+    "plan2explore": in_imagination({"disagreement": Disagreement}, shareable=True, defaults=_AS_PUBLISHED),
     "random": ExplorerSpec(
         lambda _, model: RandomPolicy(model),
         {"direct": lambda config: Random(config.spaces)},
         follows_rewards=False,
         shareable=True,
     ),
-    "count": ExplorerSpec(
-        from_objective(Count).imagination,
-        {"tabular": partial(tabular, True), "dqn": partial(dqn, Count)},
+    "count": in_imagination(
+        {"count": Count},
+        online={"tabular": partial(tabular, True), "dqn": partial(dqn, Count)},
         needs=("countable observations",),
     ),
-    "simhash": from_objective(SimHash),
-    "pseudo-count": from_objective(PseudoCount),
-    "icm": from_objective(Icm),
-    "prediction-error": from_objective(PredictionError),
-    "rnd": from_objective(Rnd),
-    "reachability": from_objective(Reachability),
-    "learning-progress": from_objective(LearningProgress),
+    "simhash": from_objective("simhash", SimHash),
+    "pseudo-count": from_objective("pseudo-count", PseudoCount),
+    "icm": from_objective("icm", Icm),
+    "prediction-error": from_objective("prediction-error", PredictionError),
+    "rnd": from_objective("rnd", Rnd),
+    "reachability": from_objective("reachability", Reachability),
+    "learning-progress": from_objective("learning-progress", LearningProgress),
     "epsilon-greedy": _q_learner("tabular"),
     "optimistic": _q_learner("tabular", initial_value=2, epsilon=0),
     "dqn": _q_learner("dqn"),
@@ -154,7 +153,31 @@ _LEARNER_NEEDS: dict[Learner, tuple[Need, ...]] = {
 
 
 def find(explorer: Any) -> tuple[str, ExplorerSpec]:
-    """A built-in name, `file.py:Class` or the class. The name of a user's own has a colon, and leads nowhere."""
+    """An explorer with its name in the run folder, where that of a user's own class has a colon and leads nowhere.
+
+    It is given as a built-in name, `file.py:Class` or the class. Objectives joined by `+` share one actor.
+    Explorers in a list, or joined by commas, share the run's environments.
+    """
+    actors = [[_find_one(each) for each in _split(actor, "+")] for actor in _split(explorer, ",")]
+    parts = [part for actor in actors for part in actor]
+    if len(parts) == 1:
+        return parts[0]
+    if unfit := [name for name, spec in parts if len(spec.actors) != 1 or spec.defaults]:
+        raise UserError(f"Only objectives, such as disagreement and rnd, can be combined, and {unfit[0]} is not one.")
+    names = ["+".join(name for name, _ in actor) for actor in actors]
+    if not parts or len(set(names)) < len(names) or any(len(dict(actor)) < len(actor) for actor in actors):
+        raise UserError("Name at least one explorer, and none twice.")
+    objectives = [{name: spec.actors[0][name] for name, spec in actor} for actor in actors]
+    return ",".join(names), in_imagination(*objectives, needs=tuple(need for _, spec in parts for need in spec.needs))
+
+
+def _split(given: Any, mark: str) -> list[Any]:
+    if isinstance(given, str) and not Path(given.rpartition(":")[0]).is_file():  # a file's name may hold the mark
+        return [part.strip() for part in given.split(mark)]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _find_one(explorer: Any) -> tuple[str, ExplorerSpec]:
     if isinstance(explorer, str) and ":" not in explorer:
         if explorer not in EXPLORERS:
             raise unknown_name("explorer", explorer, EXPLORERS, "Your own is given as file.py:Class.")
@@ -164,7 +187,7 @@ def find(explorer: Any) -> tuple[str, ExplorerSpec]:
         raise UserError(f"The explorer {explorer!r} must be a subclass of worldmodel.Objective.")
     if missing := objective.__abstractmethods__:
         raise UserError(f"The explorer {objective.__name__} has no {', '.join(missing)} method.")
-    return f"python:{objective.__name__}", from_objective(objective)
+    return (name := f"python:{objective.__name__}"), from_objective(name, objective)
 
 
 def choose_learner(name: str, explorer: ExplorerSpec, asked: str, spaces: Spaces, snapshots: bool) -> Learner:

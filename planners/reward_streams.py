@@ -1,12 +1,13 @@
 """Sources of reward for the actor-critic in imagination."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from planners.objectives.base import Objective, Transitions
-from planners.objectives.bonus import Bonus
+from planners.objectives.bonus import Bonus, RecentScores
 from planners.objectives.features import Features
 from planners.reward_head import RewardHead
 from worldmodel.core.model_learner import EncodedBatch, Metrics
@@ -16,91 +17,111 @@ _LATENT_SAMPLES, _HEAD_SAMPLES = 64, 256
 
 
 class RewardStream(nn.Module, ABC):
-    """Each has a critic of its own. Without a discount of its own it takes the actor's."""
+    """A weighted reward with a critic of its own. Without a discount of its own it takes the actor's."""
 
-    on_device, non_episodic = True, False
+    capturable, compilable, non_episodic = True, True, False
 
-    def __init__(self, weight: float, discount: float | None = None) -> None:
+    def __init__(self, name: str, weight: float = 1, discount: float | None = None) -> None:
         super().__init__()
-        self.weight, self.discount = weight, discount
+        self.name, self.weight, self.discount = name, weight, discount
 
-    def watch(self, fresh: Transitions, first: Tensor) -> None:
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         """As `Planner.watch`."""
 
     @abstractmethod
     def learn(self, encoded: EncodedBatch) -> Metrics: ...
 
     @abstractmethod
-    def score(self, imagined: Transitions) -> Tensor:
+    def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
         """Rewards [M, ...] of about unit scale, differentiable in the states and the actions."""
-
-
-class LatentBonus(RewardStream):
-    """An objective that scores imagined transitions itself, and so seeks what it expects to be new."""
-
-    def __init__(self, model: WorldModel, objective: Objective, weight: float) -> None:
-        super().__init__(weight)
-        self.bonus, self.non_episodic = Bonus(objective, model.device), objective.non_episodic
-
-    def learn(self, encoded: EncodedBatch) -> Metrics:
-        rows = real_transitions(encoded, _LATENT_SAMPLES)
-        return self.bonus.learn(transitions_at(rows, encoded.latent, encoded.batch.action))[1]
-
-    def score(self, imagined: Transitions) -> Tensor:
-        return self.bonus.scaled(self.bonus.objective.score(imagined))
 
 
 class TaskReward(RewardStream):
     """A reward that a head predicts from the state that it arrives with."""
 
     def __init__(self, head: RewardHead, weight: float = 1, discount: float | None = None) -> None:
-        super().__init__(weight, discount)
+        super().__init__("task", weight, discount)
         self.head = head
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
         """Follow the environment's own reward while exploring, scaled by the largest so far."""
-        rows = real_transitions(encoded, _HEAD_SAMPLES)
+        rows = _real_rows(encoded, _HEAD_SAMPLES)
         rewards = encoded.batch.reward[1:].flatten()[rows]
         self.head.scale.clamp_(min=rewards.abs().max())
-        return {"reward/loss": self._fit(encoded, rows, rewards)}
+        latent = encoded.latent[1:].flatten(0, 1)[rows]
+        return {"reward/loss": self.head.fit(latent[None], rewards[None]).mean()}
 
-    def score(self, imagined: Transitions) -> Tensor:
-        return self.head.forward(imagined.next_state)
-
-    def _fit(self, encoded: EncodedBatch, rows: Tensor, rewards: Tensor) -> Tensor:
-        return self.head.fit(encoded.latent[1:].flatten(0, 1)[rows].unsqueeze(0), rewards.unsqueeze(0)).mean()
+    def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
+        return self.head.forward(imagined.next_state, context)
 
 
-class ObservedBonus(TaskReward):
-    """An objective on observations. The head learns its scores of freshly replayed transitions."""
+class IntrinsicReward(RewardStream):
+    """An objective's scores.
 
-    on_device = False
+    One that reads latent states scores imagined transitions itself, and so seeks what it expects to be new.
+    Imagination has no observations and no episode so far, so for any other objective a head learns the scores of real
+    transitions: of replayed ones, or for an episodic objective, of recent ones as they were scored when they happened.
+    """
 
-    def __init__(self, head: RewardHead, objective: Objective, features: Features, weight: float) -> None:
-        super().__init__(head, weight)
-        head.scale.fill_(1)
-        self.features = features.to(head.scale.device)
-        self.bonus, self.non_episodic = Bonus(objective, head.scale.device), objective.non_episodic
+    def __init__(
+        self, name: str, model: WorldModel, bonus: Bonus, features: Features | None, head: RewardHead | None
+    ) -> None:
+        super().__init__(name, bonus.weight, bonus.settings.discount)
+        objective = bonus.objective
+        self.bonus, self.features, self.head, self._perceive = bonus, features, head, model.perceive
+        self.recent = RecentScores(model.latent_size).to(model.device) if objective.episodic else None
+        self.non_episodic, self.capturable = objective.non_episodic, objective.capturable and not objective.episodic
+        self.compilable = objective.capturable or head is not None
+        self._watches = objective.episodic or type(objective).watch is not Objective.watch
+        if head:
+            head.scale.fill_(1)
 
-    def watch(self, fresh: Transitions, first: Tensor) -> None:
-        self.features.track(fresh.next_state)
-        self.bonus.objective.watch(self._read(fresh), first)
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
+        if self.features:
+            self.features.track(fresh.next_state)
+        if not self._watches:
+            return
+        next_latent = self._perceive(latent, fresh.action, fresh.next_state, torch.zeros_like(first))
+        seen = self._read(fresh, Transitions(latent, fresh.action, next_latent))
+        if self.recent:  # at an episode's first transition, the objective still remembers the last episode
+            self.recent.add(next_latent, self.bonus.objective.score(seen) * (1 - first))
+        self.bonus.objective.watch(seen, first)
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
-        rows = real_transitions(encoded, _HEAD_SAMPLES)
-        observed = transitions_at(rows, encoded.batch.observation, encoded.batch.action)
-        scores, metrics = self.bonus.learn(self._read(observed))
-        return metrics | {"bonus/head_loss": self._fit(encoded, rows, scores)}
+        rows, batch = _real_rows(encoded, _HEAD_SAMPLES if self.head else _LATENT_SAMPLES), encoded.batch
+        latents = _transitions_at(rows, encoded.latent, batch.action)
+        seen = self._read(_transitions_at(rows, batch.observation, batch.action), latents) if self.features else latents
+        latent, scores = self.recent.sample(len(rows)) if self.recent else (latents.next_state, None)
+        scaled, metrics = self.bonus.learn(seen, scores)
+        if self.head:
+            metrics["bonus/head_loss"] = self.head.fit(latent[None], scaled[None]).mean()
+        return metrics
 
-    def _read(self, observed: Transitions) -> Transitions:
+    def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
+        if self.head:
+            return self.head.forward(imagined.next_state)
+        return self.bonus.scaled(self.bonus.objective.score(imagined))
+
+    def _read(self, observed: Transitions, latents: Transitions) -> Transitions:
+        if not self.features:
+            return latents
         read = self.features.shrink if self.bonus.objective.reads == "observation" else self.features
         return Transitions(read(observed.state), observed.action, read(observed.next_state))
 
 
-def real_transitions(encoded: EncodedBatch, count: int) -> Tensor:
+def named_metrics(parts: Mapping[str, Metrics]) -> Metrics:
+    """Where several parts have a metric, each gets its part's name, and the first keeps the plain name too."""
+    plain = {key: value for metrics in reversed(list(parts.values())) for key, value in metrics.items()}
+    shared = {key for key in plain if sum(key in metrics for metrics in parts.values()) > 1}
+    return plain | {
+        f"{name}/{key}": metrics[key] for name, metrics in parts.items() for key in metrics if key in shared
+    }
+
+
+def _real_rows(encoded: EncodedBatch, count: int) -> Tensor:
     """Draws from a batch's pairs of neighbouring rows, leaving out those that span two episodes."""
     return torch.multinomial(1 + 1e-9 - encoded.batch.first[1:].flatten(), count, replacement=True)
 
 
-def transitions_at(rows: Tensor, states: Tensor, actions: Tensor) -> Transitions:
+def _transitions_at(rows: Tensor, states: Tensor, actions: Tensor) -> Transitions:
     return Transitions(*(part.flatten(0, 1)[rows] for part in (states[:-1], actions[1:], states[1:])))

@@ -25,15 +25,21 @@ class Objective(nn.Module, ABC):
     """An exploration bonus. It may watch fresh transitions and learn from replayed ones, and it scores them."""
 
     reads: ClassVar[Literal["features", "observation", "latent"]] = "features"
-    """What a state is. Features are the standardised observation, with pictures made small and grey.
+    """What a state is. Features are the standardised observation, with images made small and grey.
 
     Imagination has no observations, so there a head learns the scores. `latent` is the world model's own state:
-    imagined transitions are scored directly, and `score` must be differentiable and read no value on the host.
+    imagined transitions are scored directly, and `score` must be differentiable.
     """
     episodic: ClassVar[bool] = False
     """Whether a score depends on the episode so far, so that it cannot be computed again later."""
     non_episodic: ClassVar[bool] = False
     """Whether its return runs on across the end of an episode."""
+
+    capturable: ClassVar[bool] = False
+    """Whether `score` and `learn` may be compiled and replayed as a CUDA graph.
+
+    They must then keep all their state in tensors that they change in place, and read no tensor's value on the host.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ _UNITS, _FEATURES = 64, 32
 class Rnd(Objective):
     """The error of a predictor of a fixed random network's output. Dying earns it nothing and costs it nothing."""
 
-    non_episodic = True
+    non_episodic = capturable = True
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)

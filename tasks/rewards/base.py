@@ -35,10 +35,15 @@ class Reward:
     def reads_simulator(self) -> bool:
         return self.reads in ("task", "physics")
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the user wrote it."""
+        return self.function is not None and not any(self.function in each.values() for each in EXTRA_REWARDS.values())
+
     def checked(self, value: Any) -> float:
         """`value` as a finite number, or an error that says what it was."""
-        if isinstance(value, np.ndarray) and value.ndim == 0:
-            value = value.item()
+        if type(value) is not float and hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = value.item()  # an array or a tensor that holds one number
         if isinstance(value, numbers.Real | np.bool_) and abs(float(value)) < _LARGEST:
             return float(value)
         if isinstance(value, numbers.Real):

@@ -1,4 +1,4 @@
-"""A reward function as text: what is logged, and how a stored policy is matched to its reward."""
+"""A reward function as text: what the report and MLflow show of it."""
 
 import hashlib
 import inspect

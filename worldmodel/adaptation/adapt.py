@@ -20,30 +20,30 @@ from torch import Tensor
 from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.rewards.base import Reward
-from tasks.rewards.relabel import Labeller, relabel
+from tasks.rewards.relabel import Labeller
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation import few_shot, forecast
 from worldmodel.adaptation.dataset import LatentDataset, encode
+from worldmodel.adaptation.identity import fingerprint
+from worldmodel.adaptation.labels import label_episodes
+from worldmodel.adaptation.observability import check_observable
 from worldmodel.adaptation.task_module import TaskModule
+from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.world_model import WorldModel
-from worldmodel.progress import say, track
+from worldmodel.progress import say
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import prefixed, write_tensors
 from worldmodel.runs.config import DATASET, Config
 from worldmodel.runs.context import RunContext
-from worldmodel.runs.episode_store import EpisodeStore
+from worldmodel.runs.episode_store import BULK, EpisodeStore
 from worldmodel.runs.folder import write_rows
 from worldmodel.runs.overrides import without_compute
-from worldmodel.training.bookmark import Bookmark
 from worldmodel.training.offline import load_model
 from worldmodel.training.signals import Interrupted, deferred_signals
+from worldmodel.training.trainer import Hooks
 
-_HELD_OUT_EVERY = 10
-_REWARDED_SHARE = 0.3
-"""Of the reward head's batches, the share drawn in proportion to reward, so that rare rewards are fitted."""
-_WORTH_WORKERS = 40_000
-"""Steps below which starting processes costs more than it saves."""
+ENDINGS = ("failure", "goal")
 
 
 class AdaptRequest(NamedTuple):
@@ -51,17 +51,12 @@ class AdaptRequest(NamedTuple):
     planner: str
     shots: int
     at: int | None
+    ending: str | None
+    hooks: Hooks
 
-
-def label_episodes(
-    context: RunContext, store: EpisodeStore, rewards: Sequence[Reward], config: Config, at: int | None = None
-) -> list[np.ndarray]:
-    """Each stored episode's rewards, [T, M]."""
-    simulated, reads = context.simulated(list(rewards)), {reward.reads for reward in rewards}
-    slow = context.folder.progress().steps >= _WORTH_WORKERS and reads != {"record"}
-    without = ["snapshots"] * (not simulated) + ["frames"] * ("transition" not in reads)
-    labels = relabel(store.read(at, without), rewards, simulated, config.compute.processes(reserved=0) * slow)
-    return list(track(labels, "Relabelling", len(store)))
+    def may_end(self, reward: Reward) -> bool:
+        """Whether terminating is worth nothing more, as it is to the environment's own reward, and not the worst."""
+        return self.ending == "goal" if self.ending else not reward.is_own
 
 
 class Adaptation:
@@ -69,27 +64,28 @@ class Adaptation:
 
     def __init__(self, context: RunContext, rewards: Sequence[Reward], request: AdaptRequest) -> None:
         self._context, self._rewards, self._request, self._config = context, rewards, request, request.config
-        self._steps, self._store = context.steps(request.at), context.folder.episodes()
+        # A model that has yet to be fitted takes minutes, so a faulty reward is found first.
+        saved = load_model(context, request.at) if context.config.learner == "imagination" else None
+        self._steps, self._store = saved[0] if saved else context.steps(request.at), context.folder.episodes()
         self._labels = label_episodes(context, self._store, rewards, request.config, self._steps)
-        self._model = load_model(context, request.at, request.config)[1]
+        self._fingerprints = [fingerprint(context, each, self._labels_of(i)) for i, each in enumerate(rewards)]
+        self._model = (saved or load_model(context, self._steps, request.config))[1]
         self._work = context.folder.adaptations / f"unfinished-{self._digest()}"
 
     def run(self) -> list[AdaptationFolder]:
-        config, settings = self._config, self._config.adapt
+        config, request = self._config, self._request
         with ExitStack() as stack:
             stack.enter_context(_only_writer(self._work))
-            device = stack.enter_context(
-                compute_context(config.compute, config.seed, settings.actor.product_size(len(self._rewards)))
-            )
+            product_size = config.adapt.actor.product_size(len(self._rewards))
+            device = stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
-            model, bookmark = self._model.to(device), Bookmark(self._work / "shared.safetensors", self._interruption)
-            dataset = encode(model, self._explored(), self._labels)
-            learner = TaskModule(model, settings, len(self._rewards), bookmark)
-            errors = self._fit_rewards(learner, dataset, bookmark)
-            learner.fit_policy(dataset, dataset.weights(settings.rewarded_starts), settings.updates)
-            if self._request.shots:
-                bookmark.save(learner)
-            finished = [self._finish(member, learner, dataset, error) for member, error in enumerate(errors)]
+            dataset = encode(self._model.to(device), self._explored(), self._labels)
+            may_end = [request.may_end(reward) for reward in self._rewards]
+            module = TaskModule(
+                self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into
+            )
+            module.run(self._interruption, request.hooks)
+            finished = [self._finish(member, module, dataset) for member in range(len(self._rewards))]
             published = [folder.publish(self._context.folder) for folder in finished]
             shutil.rmtree(self._work)
         if self._interruption.number:
@@ -99,9 +95,9 @@ class Adaptation:
 
     def _digest(self) -> str:
         """The same for the same request, so that it finds what it left unfinished."""
-        settings = without_compute(self._config.flat())
-        sources = [(reward.name, reward.source) for reward in self._rewards]
-        digest = hashlib.sha256(json.dumps([settings, sources, self._steps, self._request.shots]).encode())
+        request, rewards = self._request, [(reward.name, reward.task) for reward in self._rewards]
+        facts = [without_compute(self._config.flat()), rewards, self._steps, request.shots, request.ending]
+        digest = hashlib.sha256(json.dumps(facts).encode())
         for labels in self._labels:
             digest.update(labels.tobytes())
         return digest.hexdigest()[:16]
@@ -109,34 +105,27 @@ class Adaptation:
     def _explored(self) -> Iterator[Episode]:
         return self._store.read(self._steps, without=["snapshots"])
 
-    def _fit_rewards(self, learner: TaskModule, dataset: LatentDataset, bookmark: Bookmark) -> list[float | None]:
-        """Fit without every tenth episode, measure the error on those, then finish on all."""
-        learner.reward.calibrate(dataset.rewards, bool(dataset.terminal.any()))
-        weights, updates = dataset.weights(_REWARDED_SHARE), self._config.adapt.reward_updates
-        held_out = dataset.episode % _HELD_OUT_EVERY == 1
-        last = updates // 4
-        learner.fit_reward(dataset, weights * ~held_out, updates - last)
-        errors = learner.reward_error(dataset, held_out.nonzero()[:, 0]).tolist() if held_out.any() else None
-        errors = bookmark.notes.setdefault("errors", errors)
-        learner.fit_reward(dataset, weights, last)
-        return errors or [None] * len(self._rewards)
+    def _labels_of(self, member: int) -> list[np.ndarray]:
+        return [each[:, member] for each in self._labels]
 
-    def _finish(
-        self, member: int, trained: TaskModule, dataset: LatentDataset, error: float | None
-    ) -> AdaptationFolder:
+    def _look_into(self, member: int) -> None:
+        check_observable(self._rewards[member].name, self._explored(), self._labels_of(member))
+
+    def _finish(self, member: int, module: TaskModule, dataset: LatentDataset) -> AdaptationFolder:
         """Take one reward's policy out of the batch, give it its shots if any, forecast it and store it."""
         config, request, reward = self._config, self._request, self._rewards[member]
-        model = copy.deepcopy(self._model)
-        learner = TaskModule(model, config.adapt)
-        learner.load_state_dict(trained.member_state(member))
-        dataset = dataset._replace(rewards=dataset.rewards[member : member + 1])
-        folder = AdaptationFolder(self._work / str(member))
+        folder, model, weights = (
+            AdaptationFolder(self._work / str(member)),
+            self._model,
+            module.task.member_state(member),
+        )
+        dataset, tuned = dataset._replace(rewards=dataset.rewards[member : member + 1]), None
         if request.shots:
-            dataset = self._take_shots(member, model, learner, folder)
-
-        starts, limit = self._starts(reward, model, dataset), self._context.folder.manifest["episode_steps"]
-        actions = limit and -(-min(limit, config.collect.episode_limit) // (config.action_repeat or 1))
-        outlook = forecast.forecast(model, learner, dataset, starts, actions, error)
+            better = self._take_shots(member, weights, folder)
+            (model, weights, dataset), tuned = better or (model, weights, dataset), bool(better)
+        task = self._task_policy(model, weights)
+        starts, actions = self._starts(reward, model, dataset), self._episode_actions()
+        outlook = forecast.forecast(model, task, dataset, starts, actions, module.notes["errors"][member])
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
         record: dict[str, Any] = {
@@ -145,18 +134,27 @@ class Adaptation:
             "reward": reward.name,
             "reads": reward.reads,
             "source": reward.source,
+            "fingerprint": self._fingerprints[member],
+            "ending": "goal" if request.may_end(reward) else "failure",
             "label": self._label(),
             "steps": self._steps,
             "shots": request.shots,
+            "tuned": tuned,
             "planner": request.planner,
             "settings": config.for_adaptation() | {"seed": config.seed},
             "forecast": dataclasses.asdict(outlook),
             "evaluations": [],
         }
-        write_tensors(folder.weights, prefixed("model", model.state_dict()) | prefixed("task", learner.state_dict()))
-        write_rows(folder.metrics, [{name: values[member] for name, values in row.items()} for row in trained.curves])
+        write_tensors(folder.weights, prefixed("model", model.state_dict()) | prefixed("task", weights))
+        rows = [{name: each if name == "steps" else each[member] for name, each in row.items()} for row in module.rows]
+        write_rows(folder.metrics, rows)
         folder.write(record)
         return folder
+
+    def _task_policy(self, model: WorldModel, weights: dict[str, Tensor]) -> TaskPolicy:
+        task = TaskPolicy(model, self._config.adapt)
+        task.load_state_dict(weights)
+        return task
 
     def _label(self) -> str:
         if self._config.task_weight:
@@ -165,16 +163,39 @@ class Adaptation:
         return "few-shot" if self._request.shots else "offline" if self._config.explorer == DATASET else "zero-shot"
 
     def _take_shots(
-        self, member: int, model: WorldModel, learner: TaskModule, folder: AdaptationFolder
-    ) -> LatentDataset:
-        context, reward = self._context, self._rewards[member]
-        labels = [each[:, member : member + 1] for each in self._labels]
+        self, member: int, weights: dict[str, Tensor], folder: AdaptationFolder
+    ) -> tuple[WorldModel, dict[str, Tensor], LatentDataset] | None:
+        """The fine-tuned model, policy and dataset, if the episodes show that they are better."""
+        context, reward, model = self._context, self._rewards[member], copy.deepcopy(self._model)
+        labels, store = [each[:, None] for each in self._labels_of(member)], EpisodeStore(folder.shots, model.spaces)
         with closing(Labeller([reward], context.simulated([reward]))) as label:
-            task = few_shot.Task(context.environment(reward), label, self._explored, labels)
-            tuning = few_shot.FewShot(
-                model, learner, task, EpisodeStore(folder.shots, model.spaces), self._config, context.folder
+            task = few_shot.Task(
+                context.environment(reward), label, self._request.may_end(reward), self._explored, labels
             )
-            return tuning.run(self._request.shots, Bookmark(self._work / f"{member}.safetensors", self._interruption))
+            checkpoint, policy = self._work / f"shots-{member}.safetensors", self._task_policy(model, weights)
+            module = few_shot.FewShotModule(
+                checkpoint, model, policy, task, self._request.shots, store, self._config, context.folder
+            )
+            module.run(self._interruption)
+            if module.gained():
+                model.to(self._model.device)  # Lightning leaves it on the CPU
+                return model, policy.state_dict(), few_shot.with_shots(model, task, list(store.read()))
+        say(f"{reward.name}: its episodes showed no gain from fine-tuning, so the zero-shot policy is kept.")
+        return None
+
+    def _episode_actions(self) -> int:
+        """How many actions an evaluated episode has, unless it terminates."""
+        config, steps = self._config, self._context.folder.manifest["episode_steps"]
+        if not steps:  # the environment states no time limit, but may have shown one
+            episodes = self._store.read(self._steps, without=BULK)
+            if shown := [
+                len(each)
+                for each in episodes
+                if getattr(each, "truncated", not each.terminated) or config.explorer == DATASET
+            ]:
+                return max(shown)
+        limit = config.collect.episode_limit
+        return -(-min(steps or limit, limit) // (config.action_repeat or 1))
 
     def _starts(self, reward: Reward, model: WorldModel, dataset: LatentDataset) -> Tensor:
         """The explored episodes' first states, unless the task has its own: then it is reset, and never stepped."""

@@ -1,6 +1,6 @@
 """Episodes encoded once and labelled with M rewards: all that adapting reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,16 @@ class LatentDataset(NamedTuple):
     """The first states of the episodes that began at one of the task's own."""
     spread: float
     """The ensemble's mean disagreement on these transitions."""
+
+    def offsets(self, may_end: Sequence[bool]) -> Tensor:
+        """What terminating is worth for ever, [M, 1]: nothing, or for a reward that may not gain by it, the worst seen.
+
+        Where episodes never terminate any offset gives the same task, and the mean suits the networks best.
+        """
+        if not self.terminal.any():
+            return self.rewards.mean(1, keepdim=True)
+        worst = self.rewards.amin(1, keepdim=True).clamp(max=0)
+        return worst.masked_fill(torch.tensor(may_end, device=worst.device)[:, None], 0)
 
     def weights(self, rewarded: float) -> Tensor:
         """[M, N] chances: uniform, but for the share `rewarded`, which goes by reward above the mean."""

@@ -1,93 +1,128 @@
-"""Few-shot adaptation: collect a few episodes with the task policy, and fine-tune everything on them."""
+"""Few-shot adaptation, as a LightningModule: collect a few episodes of the task, and fine-tune everything on them."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from planners.base import Agent
 from tasks.envs.registry import EnvFactory
 from tasks.episodes import Episode
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation.dataset import LatentDataset, encode
-from worldmodel.adaptation.task_module import TaskModule
+from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.model_learner import ModelLearner
 from worldmodel.core.replay_buffer import Batch, ReplayBuffer
 from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.rollouts import roll_out
-from worldmodel.progress import track
 from worldmodel.runs.config import Config
 from worldmodel.runs.episode_store import EpisodeStore
 from worldmodel.runs.folder import RunFolder
-from worldmodel.training.bookmark import Bookmark
 from worldmodel.training.offline import filled_replay
+from worldmodel.training.phases import Phase, PhasedModule, Update, once
 
 _ROUNDS = 4
 _NEW_SHARE = 0.5
-"""Of what is trained on, the share that comes from the new episodes."""
+"""The share of each batch that comes from the new episodes."""
 
 
 class Task(NamedTuple):
     environment: EnvFactory
     label: Callable[[Episode], np.ndarray]
-    """An episode's rewards, [T, 1]."""
+    """Gives an episode's rewards, [T, 1]."""
+    may_end: bool
     explored: Callable[[], Iterable[Episode]]
     labels: list[np.ndarray]
-    """Those of the explored episodes."""
+    """The rewards of the explored episodes."""
 
 
-class FewShot:
-    """Changes `model` and `learner` in place. Episodes go to `store`, and those there are not taken again."""
+class FewShotModule(PhasedModule):
+    """Changes `model` and `tuned` in place. Episodes go to `store`, and those there are not taken again.
+
+    It learns between rounds of episodes. The first round is the zero-shot policy's and the last is the tuned one's,
+    from the same start states and with no noise, which shows whether tuning gained anything.
+    """
 
     def __init__(
-        self, model: WorldModel, learner: TaskModule, task: Task, store: EpisodeStore, config: Config, run: RunFolder
+        self,
+        checkpoint: Path,
+        model: WorldModel,
+        tuned: TaskPolicy,
+        task: Task,
+        shots: int,
+        store: EpisodeStore,
+        config: Config,
+        run: RunFolder,
     ) -> None:
-        self._model, self._learner, self._task, self._store = model, learner, task, store
-        self._config, self._run = config, run
+        super().__init__(checkpoint, model.device)
+        self.model, self.tuned, self._task, self._store, self._config, self._run = (
+            model,
+            tuned,
+            task,
+            store,
+            config,
+            run,
+        )
         slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
-        self._trainer = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
+        self.learner = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
         self._old = filled_replay(task.explored(), model, config, run)[0]
-
-    def run(self, shots: int, bookmark: Bookmark) -> LatentDataset:
-        rounds = np.array_split(np.arange(shots), min(shots, _ROUNDS))
-        for turn in bookmark.count(len(rounds), nn.ModuleList([self._model, self._learner, self._trainer]), seconds=0):
-            first, end = int(rounds[turn][0]), int(rounds[turn][-1]) + 1
-            seeds = [
-                episode_seed(self._config.seed, SeedStream.FEW_SHOT, number) for number in range(len(self._store), end)
+        self._rounds = np.array_split(np.arange(shots), min(shots, _ROUNDS))
+        self.phases = [once("Collecting", partial(self._collect, 0))]
+        for turn in range(1, len(self._rounds)):
+            updates, seen = shots * config.adapt.shot_updates // (len(self._rounds) - 1), int(self._rounds[turn][0])
+            self.phases += [
+                Phase("Fine-tuning the model", updates, partial(self._model_update, seen), capturable=False),
+                once("Encoding", partial(self._take_up_model, seen)),
+                tuned.reward_phase(partial(self._weighted, seen), updates),
+                tuned.policy_phase(partial(self._weighted, seen), updates),
+                once("Collecting", partial(self._collect, turn)),
             ]
-            with torch.random.fork_rng():
-                agent = Agent(self._model, self._learner.policy)
-                for episode in roll_out(
-                    agent, self._task.environment, self._config, seeds, "Collecting", True
-                ).episodes:
-                    self._store.append(episode)
-            self._learn(first * self._config.adapt.shot_updates, (end - first) * self._config.adapt.shot_updates)
-        return self._dataset()
+        self._encoded: tuple[int, LatentDataset] | None = None
 
-    def _learn(self, before: int, updates: int) -> None:
-        config, learner = self._config, self._learner
-        roomy = config.override({"steps": 2 * sum(episode.steps for episode in self._store.read())})
-        new = filled_replay(self._store.read(), self._model, roomy, self._run)[0]
-        for done in track(range(updates), "Fine-tuning the model", updates):
-            self._trainer.learn_offline(_mixed_batch(self._old, new, config), before + done + 1)
-        self._model.load_state_dict(self._trainer.average.state_dict())
+    def gained(self) -> bool:
+        """Whether the last round beat the first, start for start, by more than the standard error of the difference."""
+        offset = float(self.tuned.reward.offset) if any(each.terminated for each in self._store.read()) else 0
+        returns = np.array([(self._task.label(episode) - offset).sum() for episode in self._store.read()])
+        gains = returns[self._rounds[-1]] - returns[: len(self._rounds[-1])]
+        return bool(gains.mean() > (gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else 0))
 
-        dataset = self._dataset()
-        is_new = dataset.episode >= len(self._task.labels)
-        weights = dataset.weights(config.adapt.rewarded_starts) * (1 - _NEW_SHARE) + is_new / is_new.sum() * _NEW_SHARE
-        learner.reward.calibrate(dataset.rewards, bool(dataset.terminal.any()))
-        learner.fit_reward(dataset, weights, updates)
-        learner.fit_policy(dataset, weights, updates)
+    def _collect(self, turn: int) -> None:
+        numbers, is_last = self._rounds[turn], turn == len(self._rounds) - 1
+        starts = [number - is_last * numbers[0] for number in numbers if number >= len(self._store)]
+        seeds = [episode_seed(self._config.seed, SeedStream.FEW_SHOT, int(start)) for start in starts]
+        with torch.random.fork_rng():
+            agent, explore = Agent(self.model, self.tuned.policy), bool(turn) and not is_last
+            for episode in roll_out(agent, self._task.environment, self._config, seeds, "Collecting", explore).episodes:
+                self._store.append(episode, wait=True)
+        self._store.flush()
 
-    def _dataset(self) -> LatentDataset:
-        task = self._task
-        labels = [*task.labels, *map(task.label, self._store.read())]
-        return encode(self._model, chain(task.explored(), self._store.read()), labels)
+    def _model_update(self, seen: int) -> Update:
+        shots = list(islice(self._store.read(), seen))
+        roomy = self._config.override({"steps": 2 * sum(episode.steps for episode in shots)})
+        new = filled_replay(shots, self.model, roomy, self._run)[0]
+        return lambda: self.learner.learn_offline(_mixed_batch(self._old, new, self._config))
+
+    def _take_up_model(self, seen: int) -> None:
+        self.model.load_state_dict(self.learner.average.state_dict())
+        dataset = self._weighted(seen)[0]
+        self.tuned.reward.calibrate(dataset.rewards, dataset.offsets([self._task.may_end]))
+
+    def _weighted(self, seen: int) -> tuple[LatentDataset, torch.Tensor]:
+        if not self._encoded or self._encoded[0] != seen:
+            self._encoded = seen, with_shots(self.model, self._task, list(islice(self._store.read(), seen)))
+        dataset = self._encoded[1]
+        is_new, old = dataset.episode >= len(self._task.labels), dataset.weights(self._config.adapt.rewarded_starts)
+        return dataset, old * (1 - _NEW_SHARE) + is_new / is_new.sum() * _NEW_SHARE
+
+
+def with_shots(model: WorldModel, task: Task, shots: list[Episode]) -> LatentDataset:
+    return encode(model, chain(task.explored(), shots), [*task.labels, *map(task.label, shots)])
 
 
 def _mixed_batch(old: ReplayBuffer, new: ReplayBuffer, config: Config) -> Batch:

@@ -1,6 +1,7 @@
 """An adapted policy, as users hold it."""
 
 import dataclasses
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from tasks.rewards.base import Reward
 from tasks.rewards.relabel import relabel
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation.forecast import Forecast
-from worldmodel.adaptation.task_module import TaskModule
+from worldmodel.adaptation.identity import RewardMatcher
+from worldmodel.adaptation.limits import check_sizes
+from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.config_types import checked_count
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.filming import film
-from worldmodel.evaluation.returns import Evaluation
+from worldmodel.evaluation.returns import Evaluation, bootstrap_interval
 from worldmodel.evaluation.rollouts import roll_out
 from worldmodel.export.mlflow_model import save_model
 from worldmodel.export.torch_export import save_program
@@ -46,17 +49,23 @@ def check_planner(planner: str, config: Config) -> None:
 
 
 class Policy:
-    """It acts on the CPU, and needs neither the replay nor the environment to do so."""
+    """A policy for one reward. It acts on the CPU, and needs neither the replay nor the environment to do so."""
 
     def __init__(
         self, context: RunContext, folder: AdaptationFolder, config: Config, planner: str, reward: Reward | None
     ) -> None:
         check_planner(planner, config)
+        check_sizes(config)
         self._context, self._folder, self._config, self._reward = context, folder, config, reward
         self.path, self.planner = folder.path, planner
         self.name: str = folder.record["reward"]
+        """The reward's name."""
         self.label: str = folder.record["label"]
+        """zero-shot, few-shot, offline or supervised."""
+        self.steps: int = folder.record["steps"]
+        """The steps of exploration that it was adapted from."""
         self.forecast = Forecast(**folder.record["forecast"])
+        """How far to trust it."""
         self.action_repeat = config.action_repeat or 1
         """Hold each action for this many steps of the environment."""
         self._weights = read_tensors(folder.weights)
@@ -77,20 +86,24 @@ class Policy:
         return cls(context, folder, config, planner or folder.record["planner"], reward)
 
     def __repr__(self) -> str:
-        return f"Policy({self.name!r}, {self.label}, planner={self.planner!r})"
+        return f"Policy({self.name!r}, {self.label}, steps={self.steps}, planner={self.planner!r})"
 
     def _repr_html_(self) -> str:
         facts = {"reward": self.name, "result": self.label, "planner": self.planner}
         return facts_table(facts | dataclasses.asdict(self.forecast))
 
-    def act(self, observation: Any, state: AgentState | None = None) -> tuple[Any, AgentState]:
-        """The environment's own action for its own observation. Pass `state` back in; None starts an episode."""
+    def act(self, observation: Any, state: AgentState | None = None, mask: Any = None) -> tuple[Any, AgentState]:
+        """The environment's own action for its own observation. Pass `state` back in; None starts an episode.
+
+        `mask` is the environment's `info["action_mask"]`, if it gives one.
+        """
         spaces = self._context.folder.spaces
         if problem := spaces.not_finite(flat := spaces.flatten(observation)):
             raise UserError(f"Cannot act on {problem}.")
         seen = torch.as_tensor(flat, dtype=torch.float32).unsqueeze(0)
         first = torch.full((1,), float(state is None))
-        state = self.agent.step(state or self.agent.initial(1), seen, first, explore=False)
+        allowed = None if mask is None else torch.as_tensor(spaces.actions.flat_mask(mask)).unsqueeze(0)
+        state = self.agent.step(state or self.agent.initial(1), seen, first, explore=False, mask=allowed)
         return spaces.actions.to_environment(state.action[0].numpy()), state
 
     def evaluate(self, episodes: int = 10, seed: int = 0) -> Evaluation:
@@ -118,9 +131,9 @@ class Policy:
         check_planner("actor", self._config)
         if self.planner != "actor":
             raise UserError("MPC cannot be exported. To export the actor that it plans around, choose --planner actor.")
-        learner = self._learner(self.agent.model)
+        task = self._task_policy(self.agent.model)
         return save_program(
-            self.agent.model, learner.policy.actor, self.action_repeat, Path(path or self.path / "policy.pt2")
+            self.agent.model, task.policy.actor, self.action_repeat, Path(path or self.path / "policy.pt2")
         )
 
     def export_mlflow(self, path: str | Path | None = None) -> tuple[Path, str]:
@@ -143,7 +156,7 @@ class Policy:
         stored = self._folder.record
         return (
             {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
-            | {name: stored[name] for name in ("label", "steps", "shots", "forecast")}
+            | {name: stored[name] for name in ("label", "steps", "shots", "tuned", "ending", "forecast")}
             | (dataclasses.asdict(evaluation) if evaluation else {})
             | {"path": str(self.path), "mlflow": mlflow_location(self.path)}
         )
@@ -157,7 +170,11 @@ class Policy:
             )
         episodes, seed = checked_count("episodes", episodes, least=1), checked_count("seed", seed)
         seeds = [episode_seed(config.seed, SeedStream.EVALUATION, seed, number, 0) for number in range(episodes)]
-        environment = context.environment(reward)
+        if reward.is_own and not RewardMatcher(context, reward)(self._folder):
+            raise UserError(
+                f"The reward {self.name!r} gives other values than when it was adapted to. Adapt to it again."
+            )
+        environment, other = context.environment(reward), None
         exact = dataclasses.replace(config.compute, precision="float32", compile=False)  # as `act` computes
         with compute_context(exact, seeds[0]) as device:
             agent = self._build(device)
@@ -167,19 +184,30 @@ class Policy:
         returns = [
             float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], context.simulated([reward]))
         ]
-        label, planner = ("random", "random") if at_random else (self.label, self.planner)
-        return Evaluation.of(self.name, label, planner, returns, rollouts.seconds_per_action)
+        return Evaluation(
+            reward=self.name,
+            label="random" if at_random else self.label,
+            planner="random" if at_random else self.planner,
+            mean=statistics.mean(returns),
+            ci95=bootstrap_interval(returns),
+            returns=returns,
+            ms_per_action=1e3 * rollouts.seconds_per_action,
+            lengths=[episode.steps for episode in rollouts.episodes],
+            terminated=statistics.fmean(episode.terminated for episode in rollouts.episodes),
+            steps=self.steps,
+            env=other,
+        )
 
     def _build(self, device: torch.device) -> Agent:
         model = frozen_model(self._context.folder, self._config, section("model", self._weights)).to(device)
-        learner = self._learner(model)
+        task = self._task_policy(model)
         if self.planner == "mpc":
             settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
-            return Agent(model, Mpc(model, learner.reward, learner.policy, settings))
-        return Agent(model, learner.policy)
+            return Agent(model, Mpc(model, task.reward, task.policy, settings))
+        return Agent(model, task.policy)
 
-    def _learner(self, model: WorldModel) -> TaskModule:
+    def _task_policy(self, model: WorldModel) -> TaskPolicy:
         with torch.random.fork_rng(devices=[]):
-            learner = TaskModule(model, self._config.adapt)
-        learner.load_state_dict(section("task", self._weights))
-        return learner
+            task = TaskPolicy(model, self._config.adapt)
+        task.load_state_dict(section("task", self._weights))
+        return task

@@ -13,9 +13,12 @@ import numpy as np
 from tasks.coverage import CellOf
 from tasks.envs.registry import Factory
 from tasks.episodes import Episode
-from tasks.errors import UserError
+from tasks.errors import UserError, unknown_name
 from tasks.rewards.base import Reward, RewardLike
-from worldmodel.adaptation.adapt import Adaptation, AdaptRequest, label_episodes
+from worldmodel.adaptation.adapt import ENDINGS, Adaptation, AdaptRequest
+from worldmodel.adaptation.identity import choose
+from worldmodel.adaptation.labels import label_episodes
+from worldmodel.adaptation.limits import check_sizes
 from worldmodel.api.policy import Policy, check_planner
 from worldmodel.api.report import write_report
 from worldmodel.core.config_types import checked_count
@@ -23,7 +26,7 @@ from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.exploration_stats import exploration_stats
 from worldmodel.export import minari
 from worldmodel.report.tables import facts_table
-from worldmodel.runs.adaptations import AdaptationFolder, choose
+from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.config import ADAPTATION_SECTIONS
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.overrides import gather
@@ -31,6 +34,7 @@ from worldmodel.runs.presets import from_preset
 from worldmodel.runs.summary import summarise
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
+from worldmodel.training.trainer import Callbacks, Hooks, Loggers
 
 
 def load(path: str | Path, env: str | Factory | None = None) -> "Run":
@@ -39,6 +43,8 @@ def load(path: str | Path, env: str | Factory | None = None) -> "Run":
 
 
 class Run:
+    """An explored run. `explore` and `load` give one."""
+
     def __init__(self, path: str | Path, env: str | Factory | None = None) -> None:
         self.context = RunContext(path, env)
         self.path, self.config = self.context.folder.path, self.context.config
@@ -55,6 +61,7 @@ class Run:
         return load_model(self.context)[1]
 
     def info(self) -> dict[str, Any]:
+        """What `worldmodel info` shows: the environment, the progress and the stored policies."""
         return summarise(self.context.folder)
 
     def metrics(self) -> list[dict[str, float]]:
@@ -89,6 +96,9 @@ class Run:
         at: int | str | None = None,
         preset: str | None = None,
         config: str | Path | None = None,
+        ending: str | None = None,
+        callbacks: Callbacks = None,
+        logger: Loggers = None,
         evaluable: bool = False,
         **settings: Any,
     ) -> Policy | dict[str, Policy]:
@@ -98,6 +108,11 @@ class Run:
         data as they were at that many steps. `preset`, `config` and `settings` choose the `adapt`, `mpc`
         and `compute` settings and the seed. With `evaluable`, an environment that cannot be made
         is refused before training.
+
+        `ending` says what terminating an episode is worth. With `failure`, the default for your own rewards, it is
+        worth the worst reward seen (or 0, if that is lower) for ever. With `goal`, the default for `env`,
+        it is worth 0.
+        `callbacks` and `logger` are Lightning's own, and follow the zero-shot training.
         """
         several = isinstance(reward, list | tuple)
         given: Any = reward if several else [reward]
@@ -105,7 +120,12 @@ class Run:
         base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
         chosen = base.override(gather(config, settings), only=("seed", *ADAPTATION_SECTIONS))
         check_planner(planner, chosen)
-        request = AdaptRequest(chosen, planner, checked_count("shots", shots), _steps(at))
+        if ending is not None and ending not in ENDINGS:
+            raise unknown_name("ending", ending, ENDINGS)
+        request = AdaptRequest(
+            chosen, planner, checked_count("shots", shots), _steps(at), ending, Hooks.of(callbacks, logger)
+        )
+        check_sizes(chosen, len(rewards), request.shots)
         if request.shots and not chosen.adapt.updates:
             raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
         if request.shots or evaluable:
@@ -142,7 +162,7 @@ class Run:
             if not any(each.record["reward"] == reward for each in stored):
                 raise
         reward = stored[-1].record["reward"] if reward is None else reward
-        folder = choose(stored, resolved or str(reward), checked_count("shots", shots), _steps(at))
+        folder = choose(self.context, resolved or str(reward), checked_count("shots", shots), _steps(at))
         return Policy.stored(self.context, folder, resolved, planner, settings)
 
     def report(self, coverage: CellOf | None = None) -> Path:

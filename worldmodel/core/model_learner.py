@@ -13,7 +13,7 @@ from worldmodel.core.ensemble import resampled
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
 from worldmodel.core.nn.distributions import Gaussian, kl_divergence
-from worldmodel.core.nn.soap import Soap
+from worldmodel.core.nn.soap import OptimiserName, Soap
 from worldmodel.core.replay_buffer import Batch
 from worldmodel.core.world_model import WorldModel
 
@@ -25,14 +25,27 @@ _ERROR_RATE = 0.02
 @dataclass(frozen=True)
 class LearnerSettings:
     batch: Size = 64
+    """Sequences in each update."""
     length: Length = 8
+    """Observations in each sequence."""
+    optimiser: OptimiserName = "soap"
+    """The optimiser of the world model and the ensemble."""
     learning_rate: Positive = 4e-3
+    """The world model's learning rate."""
     ensemble_learning_rate: Positive = 2e-3
+    """The ensemble's learning rate."""
     reconstruction_weight: Weight = 3.0
+    """The weight on the error of decoding the posterior."""
     prediction_weight: Weight = 10.0
-    """On the error of decoding the prior's mean: the one-step prediction itself."""
+    """The weight on the error of decoding the prior's mean, which is the one-step prediction."""
+    inverse_error_weights: bool = True
+    """Whether each feature's error is weighted by the inverse of its recent size."""
     representation_weight: Weight = 0.3
-    """On the part of the KL that moves the posterior. The part that moves the prior has weight 1."""
+    """The weight on the part of the KL that moves the posterior. The part that moves the prior has weight 1."""
+    kl_scaling: bool = True
+    """Whether that weight is lowered further for observations of under 24 values."""
+    free_nats: Weight = 0.0
+    """A KL below this has no gradient."""
     average_rate: Fraction = 0.02
     """How fast the averaged model, which adaptation uses, follows the trained one."""
 
@@ -49,7 +62,7 @@ class ModelLearner(nn.Module):
     error: Tensor
     """Each feature's recent squared error in one-step prediction."""
     share: Tensor
-    """What each feature counts for. A picture counts for a fixed number of values, whatever its size."""
+    """What each feature counts for. An image counts for a fixed number of values, whatever its size."""
 
     def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
         super().__init__()
@@ -62,8 +75,10 @@ class ModelLearner(nn.Module):
         self._sizes = segment_sizes(spaces)
         self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)
-        self.optimiser = Soap(own, settings.learning_rate, clip=100)
-        self.ensemble_optimiser = Soap(model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1)
+        self.optimiser = Soap(own, settings.learning_rate, clip=100, kind=settings.optimiser)
+        self.ensemble_optimiser = Soap(
+            model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1, kind=settings.optimiser
+        )
 
     def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
         """One step on reconstruction, prediction, continuation and KL. `batch.reward` is not read."""
@@ -90,21 +105,21 @@ class ModelLearner(nn.Module):
     def update_average(self) -> None:
         ema_update(self.average, self.model, self.settings.average_rate)
 
-    def learn_offline(self, batch: Batch, updates: int) -> None:
-        """The `updates`th update of the model and its ensemble, where no explorer learns beside them."""
-        self.learn_ensemble(self.learn_model(batch)[0])
+    def learn_offline(self, batch: Batch) -> Metrics:
+        """One update of the model and its ensemble, where no explorer learns beside them."""
+        encoded, metrics = self.learn_model(batch)
+        metrics |= self.learn_ensemble(encoded)
         self.update_average()
-        self.optimiser.refresh(updates)
-        self.ensemble_optimiser.refresh(updates)
+        return metrics
 
     def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
-        rssm = self.model.rssm
-        noise = torch.randn(*batch.first.shape, rssm.stochastic, device=embedding.device)
+        dynamics = self.model.dynamics
+        noise = torch.randn(*batch.first.shape, dynamics.noise_size, device=embedding.device)
         # With a gradient like every later state, so that one compiled step serves all.
         latent = embedding.new_zeros(embedding.shape[1], self.model.latent_size, requires_grad=True)
         steps = []
         for inputs in zip(batch.action, embedding, batch.first, noise, strict=True):
-            latent, posterior = rssm.observe(latent, *inputs)
+            latent, posterior = dynamics.observe(latent, *inputs)
             steps.append((latent, *posterior))
         latents, means, stds = map(torch.stack, zip(*steps, strict=True))
         return latents, Gaussian(means, stds)
@@ -114,11 +129,11 @@ class ModelLearner(nn.Module):
         self, target: Tensor, terminal: Tensor, first: Tensor, latent: Tensor, posterior: Gaussian
     ) -> tuple[Tensor, Tensor, Metrics]:
         model, settings = self.model, self.settings
-        h = latent[..., : model.rssm.recurrent]
-        prior, follows = model.rssm.prior(h), 1 - first
+        (predicted, prior), follows, weight = model.dynamics.prior(latent), 1 - first, self.share
+        if settings.inverse_error_weights:
+            weight = weight * inverse_error_weights(self.error, self.share)
 
-        weight = self.share * inverse_error_weights(self.error, self.share)
-        miss = (model.decoder(torch.cat([h, prior.mean], -1)) - target).square() * follows.unsqueeze(-1)
+        miss = (model.decoder(predicted) - target).square() * follows.unsqueeze(-1)
         reconstruction = (weight * (model.decoder(latent) - target).square()).sum(-1)
         prediction = (weight * miss).sum(-1)
         dynamics = kl_divergence(posterior.detach(), prior) * follows
@@ -128,7 +143,10 @@ class ModelLearner(nn.Module):
 
         errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
         features = self._features
-        kl = dynamics + settings.representation_weight * kl_scale(features) * representation
+        pull = settings.representation_weight * (kl_scale(features) if settings.kl_scaling else 1)
+        kl = dynamics + pull * representation
+        if settings.free_nats:
+            kl = kl * (dynamics > settings.free_nats)
         loss = max(features, _TYPICAL_FEATURES) * errors + kl + continuation
         parts = {
             "reconstruction": reconstruction,

@@ -1,9 +1,12 @@
 """The recurrent state-space model. A latent state is h and z, concatenated."""
 
+from typing import Literal
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from worldmodel.core.dynamics import Dynamics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.distributions import Gaussian
 from worldmodel.core.nn.layers import MLP, Linear
@@ -11,47 +14,59 @@ from worldmodel.core.nn.layers import MLP, Linear
 _MIN_STD = 0.03
 
 
-class RSSM(nn.Module):
-    def __init__(self, recurrent: int, stochastic: int, embedding: int, action: int, units: int, layers: int) -> None:
+CellName = Literal["deep", "gru"]
+
+
+class RSSM(Dynamics):
+    def __init__(
+        self, recurrent: int, stochastic: int, embedding: int, action: int, units: int, layers: int, cell: CellName
+    ) -> None:
         super().__init__()
-        self.recurrent, self.stochastic = recurrent, stochastic
-        self.cell = MLP(recurrent + stochastic + action, units, layers, 2 * recurrent)
+        self._recurrent, self.noise_size, self.latent_size = recurrent, stochastic, recurrent + stochastic
+        self.hidden_gates = Linear(recurrent, 3 * recurrent, precise=False) if cell == "gru" else None
+        inputs, gates = (stochastic + action, 3) if self.hidden_gates else (self.latent_size + action, 2)
+        self.cell = MLP(inputs, units, layers, gates * recurrent)
         self.cell.output.precise = False  # the widest product, and only gates read it
         self.prior_head = Linear(recurrent, 2 * stochastic)
         self.posterior_head = Linear(recurrent + embedding, 2 * stochastic)
-
-    def recur(self, latent: Tensor, action: Tensor) -> Tensor:
-        """h[t+1] = f(h[t], z[t], a[t]): a gated update whose candidate comes from a deep network."""
-        candidate, gate = self.cell(torch.cat([latent, action], -1)).chunk(2, -1)
-        return torch.lerp(latent[..., : self.recurrent], torch.tanh(candidate), torch.sigmoid(gate))
-
-    def prior(self, h: Tensor) -> Gaussian:
-        """p(z[t] | h[t])."""
-        return _gaussian(self.prior_head(h))
-
-    def expected_noise(self, latent: Tensor) -> Tensor:
-        """The mean deviation of the prior that this state's z was drawn from."""
-        return self.prior(latent[..., : self.recurrent]).std.mean(-1)
-
-    def posterior(self, h: Tensor, embedding: Tensor) -> Gaussian:
-        """q(z[t] | h[t], e[t])."""
-        return _gaussian(self.posterior_head(torch.cat([h, embedding], -1)))
-
-    def predict(self, latent: Tensor, action: Tensor, noise: Tensor | None = None) -> Tensor:
-        """The next latent state, unobserved. Without `noise`, the most likely one."""
-        h = self.recur(latent, action)
-        prior = self.prior(h)
-        return torch.cat([h, prior.mean if noise is None else prior.sample(noise)], -1)
 
     @compiled
     def observe(
         self, latent: Tensor, action: Tensor, embedding: Tensor, first: Tensor, noise: Tensor | None = None
     ) -> tuple[Tensor, Gaussian]:
-        """The next latent state given its embedding, and z's posterior. `first` forgets the past."""
+        """z[t] ~ q(z[t] | h[t], e[t])."""
         keep = 1 - first.unsqueeze(-1)
-        h = self.recur(latent * keep, action * keep)
-        posterior = self.posterior(h, embedding)
-        return torch.cat([h, posterior.mean if noise is None else posterior.sample(noise)], -1), posterior
+        h = self._recur(latent * keep, action * keep)
+        posterior = _gaussian(self.posterior_head(torch.cat([h, embedding], -1)))
+        return _state(h, posterior, noise), posterior
+
+    def imagine_step(self, latent: Tensor, action: Tensor, noise: Tensor | None = None) -> Tensor:
+        """z[t] ~ p(z[t] | h[t])."""
+        h = self._recur(latent, action)
+        return _state(h, _gaussian(self.prior_head(h)), noise)
+
+    def prior(self, latent: Tensor) -> tuple[Tensor, Gaussian]:
+        h = latent[..., : self._recurrent]
+        prior = _gaussian(self.prior_head(h))
+        return _state(h, prior, None), prior
+
+    def expected_noise(self, latent: Tensor) -> Tensor:
+        """The prior's mean standard deviation."""
+        return _gaussian(self.prior_head(latent[..., : self._recurrent])).std.mean(-1)
+
+    def _recur(self, latent: Tensor, action: Tensor) -> Tensor:
+        """h[t+1] = f(h[t], z[t], a[t]): a GRU, or a gated update whose candidate comes from a deep network."""
+        if self.hidden_gates:
+            h, z = latent.split([self._recurrent, self.noise_size], -1)
+            x, u = self.cell(torch.cat([z, action], -1)).chunk(3, -1), self.hidden_gates(h).chunk(3, -1)
+            candidate, gate = x[0] + torch.sigmoid(x[1] + u[1]) * u[0], x[2] + u[2]
+        else:
+            candidate, gate = self.cell(torch.cat([latent, action], -1)).chunk(2, -1)
+        return torch.lerp(latent[..., : self._recurrent], torch.tanh(candidate), torch.sigmoid(gate))
+
+
+def _state(h: Tensor, z: Gaussian, noise: Tensor | None) -> Tensor:
+    return torch.cat([h, z.mean if noise is None else z.sample(noise)], -1)
 
 
 def _gaussian(outputs: Tensor) -> Gaussian:

@@ -1,5 +1,6 @@
 """The world model, and what can be asked of it once it is trained."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,27 +12,35 @@ from torch.nn.utils.rnn import pad_sequence
 from tasks.episodes import Episode
 from tasks.spaces.observations import Spaces
 from worldmodel.core.config_types import Length, Size
+from worldmodel.core.dynamics import Dynamics
 from worldmodel.core.encoders import Decoder, Encoder
 from worldmodel.core.ensemble import Ensemble
 from worldmodel.core.nn.actions import ActionLayout
 from worldmodel.core.nn.layers import MLP
 from worldmodel.core.normaliser import Normaliser
-from worldmodel.core.rssm import RSSM
+from worldmodel.core.rssm import RSSM, CellName
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     units: Size = 128
+    """The width of hidden layers."""
     layers: Size = 2
-    """Hidden layers of the recurrent cell."""
+    """Hidden layers in the recurrent cell."""
+    cell: CellName = "deep"
+    """The recurrent cell: a gated update whose candidate comes from a deep network, or a GRU."""
     recurrent: Size = 128
-    """The size of h."""
+    """The size of the deterministic state, h."""
     stochastic: Size | None = None
-    """The size of z. By default the observation's, kept between 8 and 48."""
+    """The size of the stochastic state, z. By default it is the observation's, kept between 8 and 48."""
+    angle_features: bool = True
+    """Whether the model also sees the cosine and sine of each hinge that can turn without end."""
     cnn_depth: Size = 32
-    """Channels after the first convolution. Later ones double them, twice."""
+    """Channels after the first convolution. The next two each double them."""
     ensemble_members: Length = 5
+    """One-step predictors in the ensemble."""
     ensemble_units: Size = 64
+    """The width of their hidden layers."""
 
 
 class WorldModel(nn.Module):
@@ -39,13 +48,18 @@ class WorldModel(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
         super().__init__()
+        if not settings.angle_features:
+            spaces = copy.copy(spaces)
+            spaces.angles = []
         units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
         embedding, action_size = 2 * stochastic, spaces.action_size
         self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
-        self.latent_size, self.action_size = settings.recurrent + stochastic, action_size
         self.normaliser = Normaliser(spaces)
         self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding)
-        self.rssm = RSSM(settings.recurrent, stochastic, embedding, action_size, units, settings.layers)
+        self.dynamics: Dynamics = RSSM(
+            settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell
+        )
+        self.latent_size, self.action_size = self.dynamics.latent_size, action_size
         self.decoder = Decoder(spaces, units, settings.cnn_depth, self.latent_size)
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
         nn.init.constant_(self.continuation.output.bias, 3)
@@ -57,6 +71,11 @@ class WorldModel(nn.Module):
     def device(self) -> torch.device:
         return self.normaliser.mean.device
 
+    @property
+    def rssm(self) -> Dynamics:
+        """TEMPORARY"""
+        return self.dynamics
+
     def embed(self, observation: Tensor) -> Tensor:
         embedding: Tensor = self.encoder(self.normaliser(observation))
         return embedding
@@ -67,7 +86,7 @@ class WorldModel(nn.Module):
 
     def perceive(self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor) -> Tensor:
         """The most likely latent state after `action` led from `latent` to `observation`."""
-        return self.rssm.observe(latent, action, self.embed(observation), first)[0]
+        return self.dynamics.observe(latent, action, self.embed(observation), first)[0]
 
     def start(self, observation: Tensor) -> Tensor:
         """The latent states [N, F] of episodes' first observations [N, O]."""
@@ -93,7 +112,7 @@ class WorldModel(nn.Module):
         """The most likely states [H, ..., F] that `actions` [H, ..., A] lead to from `latent` [..., F]."""
         latents = [latent]
         for action in self._tensor(actions):
-            latents.append(self.rssm.predict(latents[-1], action))
+            latents.append(self.dynamics.imagine_step(latents[-1], action))
         return torch.stack(latents[1:])
 
     def decode(self, latent: Tensor) -> Tensor:

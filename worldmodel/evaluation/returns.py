@@ -11,31 +11,43 @@ from worldmodel.report.tables import facts_table
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What a policy earned over some episodes."""
+
     reward: str
+    """The reward's name."""
     label: str
-    """zero-shot, few-shot, supervised, or random for the baseline."""
+    """zero-shot, few-shot, offline, supervised, or random for the baseline."""
     planner: str
+    """actor, mpc or random."""
     mean: float
+    """The mean return."""
     ci95: tuple[float, float]
     """A bootstrap interval for the mean over episodes. It says nothing about other seeds of exploration."""
     returns: list[float]
+    """Each episode's return."""
     ms_per_action: float
-
-    @classmethod
-    def of(cls, reward: str, label: str, planner: str, returns: list[float], seconds: float) -> "Evaluation":
-        return cls(
-            reward, label, planner, statistics.mean(returns), bootstrap_interval(returns), returns, seconds * 1e3
-        )
+    """The policy's time for one action, shared between the episodes that ran together."""
+    lengths: list[int]
+    """Each episode's length, in simulator steps."""
+    terminated: float
+    """The share of the episodes that terminated, and did not just run out of time."""
+    steps: int
+    """The steps of exploration that the policy was adapted from."""
+    env: str | None
+    """The environment's name, if it is not the explored one."""
 
     def _repr_html_(self) -> str:
         facts = {"reward": self.reward, "result": self.label, "planner": self.planner, "episodes": len(self.returns)}
+        facts |= {"mean length": statistics.fmean(self.lengths), "terminated": f"{self.terminated:.0%}"}
+        facts |= {"explored steps": self.steps} | ({"other environment": self.env} if self.env else {})
         return facts_table(facts | {"mean return": self.mean, "95% interval": "{:.4g} to {:.4g}".format(*self.ci95)})
 
     def __str__(self) -> str:
-        low, high = self.ci95
+        (low, high), length = self.ci95, statistics.fmean(self.lengths)
         return (
-            f"{self.reward}: {self.mean:.4g} (95% interval {low:.4g} to {high:.4g}, "
-            f"{len(self.returns)} episodes, {self.label}, {self.planner})"
+            f"{self.reward}: {self.mean:.4g} (95% interval {low:.4g} to {high:.4g}; "
+            f"{len(self.returns)} episodes of {length:,.0f} steps, {self.terminated:.0%} terminated; "
+            f"{self.label} from {self.steps:,} steps, {self.planner}{f', on {self.env}' if self.env else ''})"
         )
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from planners.model_free.base import play
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.core.nn.distributed import DistributedContext
-from worldmodel.core.nn.soap import Soap
 from worldmodel.exploration.base import ExplorationSpec, ExplorerModule
 from worldmodel.exploration.episode_log import EpisodeLog
 
@@ -32,7 +31,7 @@ class ModelFreeExploration(ExplorerModule):
     def updates(self, count: int) -> None:
         self.planner.updates = count
 
-    def training_step(self, batch: int) -> None:
+    def explore(self) -> None:
         planner, episode_log, config = self.planner, self.episode_log, self.config
         seed, left = (
             episode_seed(config.seed, SeedStream.EXPLORATION, 0, episode_log.rounds),
@@ -57,6 +56,3 @@ class ModelFreeExploration(ExplorerModule):
     def take_metrics(self) -> dict[str, float]:
         seen, self._seen = self._seen, defaultdict(list)
         return {name: sum(values) / len(values) for name, values in seen.items()}
-
-    def configure_optimizers(self) -> list[Soap] | None:  # type: ignore[override]
-        return super().configure_optimizers() or None

@@ -12,6 +12,7 @@ from worldmodel.core.model_learner import Metrics, ModelLearner
 from worldmodel.core.nn.copies import frozen_view
 from worldmodel.core.nn.cuda_graph import CudaGraph
 from worldmodel.core.nn.distributed import DistributedContext
+from worldmodel.core.nn.soap import optimisers_of
 from worldmodel.core.replay_buffer import ReplayBuffer
 from worldmodel.core.world_model import WorldModel
 from worldmodel.exploration.base import ExplorationSpec, ExplorerModule
@@ -29,16 +30,15 @@ class Plan2Explore(ExplorerModule):
         model = WorldModel(spec.spaces, config.model).to(device)
         self.learner, following = ModelLearner(model, config.train), frozen_view(model)
         assert spec.explorer.imagination
-        self.explorer = spec.explorer.imagination(config.explorer_config(spec.spaces), following)
+        self.explorer = spec.explorer.imagination(config.imagination_config(spec.spaces), following)
         self.agent = Agent(following, self.explorer)
         self.replay = ReplayBuffer(
             config.replay_rows(spec.spaces), spec.spaces, device, spec.folder.path if spec.spill else None
         )
         self._captured_update = CudaGraph(
-            self.update, device, self.explorer.on_device and not spec.spill and dist.world_size == 1
+            self.update, device, self.explorer.capturable and not spec.spill and dist.world_size == 1
         )
-        self._optimisers = self.configure_optimizers()
-        for optimiser in self._optimisers:
+        for optimiser in optimisers_of(self).values():
             optimiser.dist = dist
         self._totals: Metrics = {}
         self._summed = 0
@@ -52,7 +52,7 @@ class Plan2Explore(ExplorerModule):
         self.learner.update_average()
         return metrics
 
-    def training_step(self, batch: int) -> None:
+    def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
         due = (
             int(episode_log.actions / self.dist.world_size / settings.actions_per_update)
@@ -73,8 +73,6 @@ class Plan2Explore(ExplorerModule):
             self._totals[name] = self._totals.get(name, 0) + value
         self._summed += 1
         self.updates += 1
-        for optimiser in self._optimisers:
-            optimiser.refresh(self.updates)
         if self.dist.world_size > 1:  # normalisers and temperatures, which no gradient moves
             buffers = [buffer for buffer in self.buffers() if buffer.is_floating_point()]
             torch._foreach_copy_(buffers, self.dist.mean(buffers))

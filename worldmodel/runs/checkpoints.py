@@ -57,14 +57,14 @@ def section(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def training_state(module: nn.Module) -> dict[str, Tensor]:
     state = prefixed("weights", module.state_dict())
     for name, optimiser in optimisers_of(module).items():
-        state |= prefixed(name, optimiser.state_dict())
+        state |= prefixed(name, optimiser.moments())
     return state
 
 
 def restore_training_state(module: nn.Module, state: dict[str, Tensor]) -> None:
     module.load_state_dict(section("weights", state))
     for name, optimiser in optimisers_of(module).items():
-        optimiser.load_state_dict(section(name, state))
+        optimiser.load_moments(section(name, state))
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:

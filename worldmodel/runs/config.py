@@ -8,6 +8,7 @@ from typing import Any, Literal
 import pydantic
 
 from planners.actor_critic import ActorSettings
+from planners.imagination import ImaginationConfig, ObjectivesSettings
 from planners.model_free.dqn import DqnSettings
 from planners.model_free.go_explore import GoExploreSettings
 from planners.model_free.tabular import TabularSettings
@@ -26,30 +27,37 @@ from worldmodel.runs.overrides import COMPUTE, flatten, nest
 @dataclass(frozen=True)
 class CollectSettings:
     envs: Size = 20
+    """Environments that are stepped side by side. No command opens more than this at once."""
     prefill: Count = 4000
     """Steps of random actions before learning starts."""
     actions_per_update: Positive = 20
+    """Actions that are taken for each update. With images the default is a quarter of the preset's."""
+    longest_hold: Count = 32
+    """Parts of the explorer's actions are held at random values, for up to this many actions on average. 0 is none."""
     episode_limit: Size = 10_000
-    """Longer episodes are cut here, as by a time limit."""
+    """Longer episodes are cut at this many steps, as by a time limit."""
     capacity: Length = 2_000_000
-    """Observations held on the device for sampling. The disk keeps every episode."""
+    """Observations that are held on the device for sampling. The disk keeps every episode."""
 
 
 @dataclass(frozen=True)
 class SaveSettings:
     every: Size = 20_000
-    """Steps between checkpoints. One is also written after two minutes without."""
+    """Steps between checkpoints. One is also written after a minute without."""
     keep_from: Size = 25_000
     """The model is kept at this many steps and at each doubling, for `adapt --at`."""
     log_every: Size = 4000
+    """Steps between rows of metrics. For Lightning's callbacks this is an epoch."""
 
 
 @dataclass(frozen=True)
 class AdaptSettings:
     reward_updates: Size = 800
+    """Updates of the reward head."""
     reward_batch: Size = 512
+    """States in each of those updates."""
     updates: Count = 1000
-    """Of the policy. With 0, only MPC can act."""
+    """Updates of the policy. With 0, only MPC can act."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
     actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
@@ -60,30 +68,42 @@ class AdaptSettings:
 @dataclass(frozen=True)
 class Config:
     steps: Size = 500_000
+    """The budget, in simulator steps."""
     episodes: Size | None = None
     """A budget in episodes. Exploring ends at whichever budget it meets first."""
     stop_at_success: bool = False
+    """Whether to end at the first episode that earns the environment's own reward."""
     seed: Count = 0
+    """The seed of the weights, the environments and all sampling."""
     explorer: str = "disagreement"
+    """A built-in name or `file.py:Class`. Objectives joined by `+` share an actor; commas separate several actors."""
     learner: Learner | Literal["auto"] = "auto"
+    """What turns the explorer's objective into actions. By default it follows the explorer and the action space."""
     obs: Literal["state", "pixels", "both"] = "state"
+    """What the agent observes."""
     size: ImageSize = "64x64"
-    """Of pictures: 32, or height by width as 48x64."""
+    """The size of rendered images: 32, or height by width as 48x64."""
     camera: Text | None = None
+    """A MuJoCo camera's name or number."""
     grey: bool = False
+    """Whether rendered images are grey."""
     noise: Count = 0
-    """Uniformly random values to append to each observation."""
+    """How many uniformly random values to append to each observation."""
     devices: Size = 1
     """Processes on each node that train the one model, each with environments of its own."""
     nodes: Size = 1
+    """Machines that train the one model."""
     action_repeat: Size | None = None
-    """By default the nearest to 0.04 seconds in dm_control, and 1 elsewhere."""
+    """Steps that each action is held for. The default is the nearest to 0.04 s in dm_control, and 1 elsewhere."""
     bonus_weight: Weight = 1.0
+    """The weight on the explorer's intrinsic reward."""
     task_weight: Weight = 0.0
+    """The weight on the environment's own reward while exploring. Above 0, no result is zero-shot."""
     collect: CollectSettings = CollectSettings()
     model: ModelSettings = ModelSettings()
     train: LearnerSettings = LearnerSettings()
     actor: ActorSettings = ActorSettings()
+    objectives: ObjectivesSettings = ObjectivesSettings()
     dqn: DqnSettings = DqnSettings()
     tabular: TabularSettings = TabularSettings()
     go_explore: GoExploreSettings = GoExploreSettings()
@@ -99,8 +119,11 @@ class Config:
         return ObservationConfig(self.obs, (height, width), self.camera, self.grey, self.noise)
 
     def explorer_config(self, spaces: Spaces) -> ExplorerConfig:
+        return ExplorerConfig(spaces, self.bonus_weight, self.task_weight, self.dqn, self.tabular, self.go_explore)
+
+    def imagination_config(self, spaces: Spaces) -> ImaginationConfig:
         weights = self.bonus_weight, self.task_weight, self.adapt.actor.discount
-        return ExplorerConfig(spaces, *weights, self.actor, self.dqn, self.tabular, self.go_explore)
+        return ImaginationConfig(spaces, *weights, self.collect.longest_hold, self.actor, self.objectives)
 
     def product_size(self, spaces: Spaces) -> int:
         """The multiplications in a typical product of exploring."""
@@ -110,7 +133,7 @@ class Config:
     def replay_rows(self, spaces: Spaces) -> int:
         """An action adds one row, and another if it ends an episode.
 
-        Pictures are too large to leave room for the worst case, so with very short episodes their oldest drop out.
+        Images are too large to leave room for the worst case, so with very short episodes their oldest drop out.
         """
         rows = int(1.25 * self.steps / (self.action_repeat or 1)) if spaces.images else 2 * self.steps
         return min(self.collect.capacity, rows + 2 * self.collect.envs)

@@ -33,6 +33,10 @@ class Step:
     """New entries of `adaptation.json`."""
 
 
+_OBJECTIVES_OF_FORMAT_1 = (
+    *("disagreement", "count", "simhash", "pseudo_count", "icm", "prediction_error", "rnd", "reachability"),
+    *("learning_progress", "own"),
+)
 _STEPS = [
     Step(
         renamed_settings={
@@ -40,7 +44,22 @@ _STEPS = [
             "actor.return_mix": "actor.td_lambda",
             "adapt.actor.return_mix": "adapt.actor.td_lambda",
         },
+        new_settings={
+            "collect.longest_hold": 32,
+            "model.cell": "deep",
+            "model.angle_features": True,
+            "train.inverse_error_weights": True,
+            "train.kl_scaling": True,
+            "train.free_nats": 0.0,
+            **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
+            "objectives.disagreement.measure": "std",
+            "objectives.disagreement.noise_power": None,
+            **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
+            **{f"objectives.{name}.discount": None for name in _OBJECTIVES_OF_FORMAT_1},
+        },
+        record={"fingerprint": None, "ending": "goal", "tuned": None},
         renamed_tensors={
+            r"\brssm\.": "dynamics.",
             r"coder\.pictures\.": "coder.images.",
             r"\bstandardiser\.": "normaliser.",
             r"/collector/memory$": "/collector/planner_state",

@@ -59,4 +59,5 @@ def from_preset(name: str) -> Config:
 
 def stored_config(manifest: Mapping[str, Any]) -> Config:
     """A run's settings. `compute` belongs to the machine, so it is the preset's again."""
-    return from_preset(manifest["preset"]).override(without_compute(manifest["config"]))
+    compute = PRESETS.get(manifest["preset"], {}).get("compute", {})
+    return Config().override({"compute": compute} | without_compute(manifest["config"]))

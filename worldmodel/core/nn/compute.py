@@ -1,9 +1,7 @@
 """How the one implementation runs: device, threads, precision and compiled steps."""
 
-import ctypes
 import functools
 import os
-import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,23 +18,26 @@ from worldmodel.core.config_types import Count, Positive, Size
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCT_SIZE_PER_THREAD = 3_000_000
 
 
 @dataclass(frozen=True)
 class ComputeSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of hidden layers' products. `auto` is bfloat16 where the hardware has it."""
+    """The precision of hidden layers' products. `auto` is bfloat16 where the hardware has it."""
     compile: bool = True
+    """Whether to run the training steps through `torch.compile`."""
     threads: Size | None = None
-    """By default as many as the products are large enough to keep busy: one for the cpu preset's exploration."""
+    """Threads for torch. By default there are as many as the matrix products are large enough to keep busy."""
     workers: Count | None = None
     """Processes that step environments and relabel; 0 uses this one. By default it follows the cores."""
     worker_timeout: Positive = 300
     """Seconds after which a worker that has not finished one round of actions counts as hung."""
     memory: Size | None = None
-    """Bytes that a run may plan on, such as 8000M. By default what is free. Pictures that do not fit go to disk."""
+    """Bytes that a run may plan on, such as 8000M. By default what is free. Images that do not fit go to disk."""
 
     def resolve_device(self) -> torch.device:
         if self.device == "cuda" and not torch.cuda.is_available():
@@ -109,7 +110,7 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
         if _mode.compile and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             try:
                 return graph()(*args, **kwargs)
-            except torch._dynamo.exc.BackendCompilerFailed as error:
+            except torch._dynamo.exc.ShortenTraceback as error:  # a failed backend, no Triton, or too old a GPU
                 _mode.compile = False
                 reason = str(error).strip().splitlines()[0]
                 warnings.warn(f"Training runs uncompiled, which is slower. {reason}", stacklevel=1)
@@ -118,22 +119,29 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-@functools.cache
 def _keep_freed_memory() -> None:
-    """glibc hands each update's large temporaries back to the kernel, and faults them in again at the next."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**28)
-        mallopt(mmap_threshold, 2**25)
+    """glibc hands each update's large temporaries back to the kernel, and faults them in again at the next.
+
+    It stops doing so for blocks up to the size of the largest that it has freed, to a limit of 32 MB.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
 
 def _configure_compiler(stack: ExitStack) -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch's own default is a temporary folder, which a reboot empties.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+    if os.environ.get(_CACHE, default_cache_dir()) == default_cache_dir():
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "worldmodel")
+        stack.callback(_restore_variables, {name: os.environ.get(name) for name in (_CACHE, "TRITON_CACHE_DIR")})
+        os.environ[_CACHE] = str(cache / "worldmodel")
     # One process may meet many environments, each with shapes of its own.
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+
+
+def _restore_variables(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,12 +1,24 @@
 """Replay a whole update as one CUDA graph, so that thousands of launches cost one."""
 
+import gc
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 import torch
 
 R = TypeVar("R")
+
 _WARM_UP_CALLS = 3
+_after_replay: ContextVar[list[Callable[[], None]] | None] = ContextVar("after_replay", default=None)
+
+
+def outside_graph(work: Callable[[], None]) -> None:
+    """Do `work`, which a graph cannot hold: now, or during a capture, after each replay of that graph."""
+    if (deferred := _after_replay.get()) is None:
+        work()
+    else:
+        deferred.append(work)
 
 
 class CudaGraph(Generic[R]):
@@ -20,6 +32,7 @@ class CudaGraph(Generic[R]):
         self._function = function
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and possible else None
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._deferred: list[Callable[[], None]] = []
         self._calls = 0
 
     def __call__(self) -> R:
@@ -33,9 +46,22 @@ class CudaGraph(Generic[R]):
                 result = self._function()
             torch.cuda.current_stream().wait_stream(self._stream)
             return result
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=self._stream):
-                self._result = self._function()
+        self._graph = self._graph or self._capture()
         self._graph.replay()
+        for work in self._deferred:
+            work()
         return self._result
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        # Destroying an earlier graph during a capture fails, so the collector runs now and not then.
+        collecting, graph, token = gc.isenabled(), torch.cuda.CUDAGraph(), _after_replay.set(self._deferred)
+        gc.collect()
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                self._result = self._function()
+        finally:
+            _after_replay.reset(token)
+            if collecting:
+                gc.enable()
+        return graph

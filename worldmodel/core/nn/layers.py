@@ -64,3 +64,8 @@ class MLP(nn.Module):
             x = functional.silu(functional.layer_norm(x, x.shape[-1:]) if self.normalise else x)
         output: Tensor = self.output(x)
         return output
+
+
+def with_context(latent: Tensor, context: Tensor | None) -> Tensor:
+    """States [..., F], each followed by its context, such as a goal. `context` [..., G] is broadcast to them."""
+    return latent if context is None else torch.cat([latent, context.expand(*latent.shape[:-1], -1)], -1)

@@ -3,13 +3,14 @@
 On networks this small it costs little beside the gradient itself, and needs far fewer updates than Adam.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from worldmodel.core.nn.cuda_graph import outside_graph
 from worldmodel.core.nn.distributed import DistributedContext
 
 _COVARIANCE_EVERY, _COVARIANCE_RATE = 3, 0.04
@@ -18,73 +19,109 @@ _WIDEST = 1024
 """A matrix with a longer side than this gets plain Adam: its eigenbasis would cost more than it saves."""
 
 
-class Soap(torch.optim.Optimizer):
-    """For parameters whose first axis is the member, or with `members` false, for any. Members never mix.
+OptimiserName = Literal["soap", "adam"]
 
-    `minimise` stays on the device and can be captured. `refresh`, called between updates, cannot.
+
+class Soap(torch.optim.Optimizer):
+    """A torch optimiser. With `kind="adam"` it never leaves the standard basis, and so is Adam.
+
+    With `members`, each parameter's first axis counts independent networks, whose gradients never mix.
+    Each member's gradient is clipped to the norm `clip`. Weight decay is decoupled, and spares biases.
     """
 
     def __init__(
         self,
-        parameters: Iterable[Tensor],
-        learning_rate: float,
+        params: Iterable[Any],
+        lr: float,
         clip: float,
         members: bool = True,
         momentum: float = 0.9,
+        weight_decay: float = 0,
+        kind: OptimiserName = "soap",
     ) -> None:
-        self._parameters = list(parameters)
-        super().__init__(self._parameters, {})
-        self._weights = [each.detach() if members else _as_one_member(each.detach()) for each in self._parameters]
-        self._clip, self._momentum = clip, momentum
+        self._members, self._rotates = members, kind == "soap"
         self.dist = DistributedContext()
-        """Whose gradients are averaged."""
-        self.learning_rate = self._weights[0].new_tensor(learning_rate)
-        self._moments = [_initial_moments(weight) for weight in self._weights]
-        self._gradients: list[Tensor] = []
+        """The processes whose gradients are averaged."""
+        options = {"lr": lr, "clip": clip, "momentum": momentum, "weight_decay": weight_decay, "updates": 0}
+        super().__init__(params, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        group["lr"] = group["params"][0].new_tensor(group["lr"])  # so that a captured graph sees it change
+        for parameter in group["params"]:
+            self.state[parameter] = _initial_moments(self._by_member(parameter), self._rotates)
 
     def minimise(self, loss: Tensor) -> None:
-        """One step down `loss`. No other parameter's gradient is computed."""
-        found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        gradients = [gradient.reshape(weight.shape) for gradient, weight in zip(found, self._weights, strict=True)]
-        self._gradients = clip_by_member(self.dist.mean(gradients), self._clip)
+        """`zero_grad`, `backward` and `step` in one call, which computes no other parameter's gradient."""
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self.step()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
         with torch.no_grad():
-            rotated = [
-                each["left"].mT @ gradient @ each["right"] if "left" in each else gradient.contiguous()
-                for gradient, each in zip(self._gradients, self._moments, strict=True)
-            ]
-            # torch's fused Adam, stepping from zero, leaves the step itself.
-            steps = [torch.zeros_like(gradient) for gradient in rotated]
-            means, squares, counts = ([each[key] for each in self._moments] for key in ("mean", "squares", "count"))
-            adam(
-                steps, rotated, means, squares, [], counts,
-                fused=True, amsgrad=False, maximize=False,
-                beta1=self._momentum, beta2=0.99, eps=1e-8, weight_decay=0, lr=self.learning_rate,
-            )  # fmt: skip
-            for weight, step, each in zip(self._weights, steps, self._moments, strict=True):
-                if "left" in each:
-                    weight.baddbmm_(each["left"] @ step, each["right"].mT)
-                else:
-                    weight.add_(step)
+            for group in self.param_groups:
+                if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                    self._step_group(group, parameters)
+        return loss
 
-    @torch.no_grad()
     def refresh(self, updates: int) -> None:
-        """Track the gradients' covariances, and turn to their eigenbases, as due after this many updates."""
-        for gradient, moments in zip(self._gradients, self._moments, strict=False):
-            if "left" not in moments:
-                continue
-            if updates % _COVARIANCE_EVERY == 1:
-                for side, g in (("left", gradient), ("right", gradient.mT)):
-                    moments[f"{side}_covariance"].baddbmm_(g, g.mT, beta=1 - _COVARIANCE_RATE, alpha=_COVARIANCE_RATE)
-            if updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16):
-                _rotate_basis(moments)
+        """TEMPORARY"""
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors only, by flat names."""
-        return {f"{i}.{key}": value for i, moments in enumerate(self._moments) for key, value in moments.items()}
+    def moments(self) -> dict[str, Tensor]:
+        """The state as tensors by flat names, which is what a checkpoint holds."""
+        states = enumerate(self.state.values())
+        return {f"{index}.{key}": value for index, state in states for key, value in state.items()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, value in self.state_dict().items():
-            value.copy_(state_dict[name])
+    def load_moments(self, moments: Mapping[str, Tensor]) -> None:
+        for name, value in self.moments().items():
+            value.copy_(moments[name])
+        for group in self.param_groups:
+            group["updates"] = int(self.state[group["params"][0]]["count"])
+
+    def _by_member(self, tensor: Tensor) -> Tensor:
+        return tensor.detach() if self._members else _as_one_member(tensor.detach())
+
+    def _step_group(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        weights, states = [self._by_member(each) for each in parameters], [self.state[each] for each in parameters]
+        gradients = [each.grad.reshape(weight.shape) for each, weight in zip(parameters, weights, strict=True)]
+        gradients = clip_by_member(self.dist.mean(gradients), group["clip"])
+        rotated = [
+            state["left"].mT @ gradient @ state["right"] if "left" in state else gradient.contiguous()
+            for gradient, state in zip(gradients, states, strict=True)
+        ]
+        # torch's fused Adam, stepping from zero, leaves the step itself.
+        steps = [torch.zeros_like(gradient) for gradient in rotated]
+        means, squares, counts = ([state[key] for state in states] for key in ("mean", "squares", "count"))
+        adam(
+            steps, rotated, means, squares, [], counts,
+            fused=True, amsgrad=False, maximize=False,
+            beta1=group["momentum"], beta2=0.99, eps=1e-8, weight_decay=0, lr=group["lr"],
+        )  # fmt: skip
+        if decay := group["weight_decay"]:
+            torch._foreach_mul_([weight for weight in weights if weight.ndim == 3], 1 - group["lr"] * decay)
+        for weight, step, state in zip(weights, steps, states, strict=True):
+            if "left" in state:
+                weight.baddbmm_(state["left"] @ step, state["right"].mT)
+            else:
+                weight.add_(step)
+        outside_graph(lambda: _track_bases(group, gradients, states))
+
+
+def _track_bases(group: dict[str, Any], gradients: list[Tensor], states: list[dict[str, Tensor]]) -> None:
+    """Follow the gradients' covariances, and now and then rotate to their eigenbases."""
+    group["updates"] = updates = group["updates"] + 1
+    for gradient, state in zip(gradients, states, strict=True):
+        if "left" not in state:
+            continue
+        if updates % _COVARIANCE_EVERY == 1:
+            for side, g in (("left", gradient), ("right", gradient.mT)):
+                state[f"{side}_covariance"].baddbmm_(g, g.mT, beta=1 - _COVARIANCE_RATE, alpha=_COVARIANCE_RATE)
+        if updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16):
+            _rotate_basis(state)
 
 
 def optimisers_of(module: nn.Module) -> dict[str, Soap]:
@@ -109,9 +146,9 @@ def _as_one_member(weight: Tensor) -> Tensor:
     return weight.view(1, rows, -1) if weight.numel() > rows else weight.view(1, -1)
 
 
-def _initial_moments(weight: Tensor) -> dict[str, Tensor]:
+def _initial_moments(weight: Tensor, rotates: bool) -> dict[str, Tensor]:
     moments = {"mean": torch.zeros_like(weight), "squares": torch.zeros_like(weight), "count": weight.new_zeros(())}
-    if weight.ndim == 3 and max(weight.shape[1:]) <= _WIDEST:
+    if rotates and weight.ndim == 3 and max(weight.shape[1:]) <= _WIDEST:
         for side, size in zip(("left", "right"), weight.shape[1:], strict=True):
             moments[side] = torch.eye(size, device=weight.device).repeat(len(weight), 1, 1)
             moments[f"{side}_covariance"] = torch.zeros_like(moments[side])

@@ -1,0 +1,77 @@
+"""Building an explorer that learns in imagination, from its objectives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from planners.actor_critic import ActorCritic, ActorSettings
+from planners.base import Planner
+from planners.objectives.base import Objective, Sizes
+from planners.objectives.bonus import Bonus, ObjectiveSettings
+from planners.objectives.disagreement import Disagreement, DisagreementSettings
+from planners.objectives.features import Features
+from planners.random_actions import StickyRandomActions
+from planners.reward_head import RewardHead
+from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward
+from planners.shared_environments import SharedEnvironments
+from tasks.spaces.observations import Spaces
+from worldmodel.core.world_model import WorldModel
+
+Objectives = Mapping[str, type[Objective]]
+"""What one actor seeks, by name."""
+
+
+@dataclass(frozen=True)
+class ObjectivesSettings:
+    """A section for each built-in objective, and `own` for any that the user wrote."""
+
+    disagreement: DisagreementSettings = DisagreementSettings()
+    count: ObjectiveSettings = ObjectiveSettings()
+    simhash: ObjectiveSettings = ObjectiveSettings()
+    pseudo_count: ObjectiveSettings = ObjectiveSettings()
+    icm: ObjectiveSettings = ObjectiveSettings()
+    prediction_error: ObjectiveSettings = ObjectiveSettings()
+    rnd: ObjectiveSettings = ObjectiveSettings()
+    reachability: ObjectiveSettings = ObjectiveSettings()
+    learning_progress: ObjectiveSettings = ObjectiveSettings()
+    own: ObjectiveSettings = ObjectiveSettings()
+
+
+def section_of(objective: str) -> str:
+    return "own" if ":" in objective else objective.replace("-", "_")
+
+
+class ImaginationConfig(NamedTuple):
+    spaces: Spaces
+    bonus_weight: float
+    task_weight: float
+    task_discount: float
+    longest_hold: int
+    actor: ActorSettings
+    objectives: ObjectivesSettings
+
+
+def build_explorer(actors: Sequence[Objectives], config: ImaginationConfig, model: WorldModel) -> Planner:
+    """An actor-critic for each entry of `actors`. The task's reward has a stream only if its weight is above 0."""
+    explorers = {}
+    for objectives in actors:
+        streams = [_stream(name, each, config, model) for name, each in objectives.items() if config.bonus_weight]
+        if config.task_weight:
+            streams.append(TaskReward(RewardHead(model, config.actor.units), config.task_weight, config.task_discount))
+        explorers["_".join(map(_metric_name, objectives))] = ActorCritic(model, streams, config.actor)
+    planner = SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
+    return StickyRandomActions(planner, model.actions, config.longest_hold)
+
+
+def _stream(name: str, kind: type[Objective], config: ImaginationConfig, model: WorldModel) -> RewardStream:
+    settings = getattr(config.objectives, section_of(name))
+    features = None if kind.reads == "latent" else Features(config.spaces).to(model.device)
+    head = RewardHead(model, config.actor.units) if features or kind.episodic else None
+    sizes = features.sizes if features else Sizes(model.latent_size, model.action_size)
+    objective = Disagreement(model, settings) if kind is Disagreement else kind(sizes)
+    bonus = Bonus(objective, model.device, settings, config.bonus_weight)
+    return IntrinsicReward(_metric_name(name), model, bonus, features, head)
+
+
+def _metric_name(objective: str) -> str:
+    return objective.rpartition(":")[2]

@@ -1,0 +1,95 @@
+"""Which stored policy belongs to a reward. A function's text cannot tell, so it is known by its values."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tasks.errors import UserError
+from tasks.rewards.base import Reward
+from tasks.rewards.relabel import Labeller
+from worldmodel.adaptation.labels import label_episodes
+from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.context import RunContext
+from worldmodel.runs.episode_store import EpisodeStore
+
+_STEPS, _MOST_EPISODES, _PROJECTIONS = 10_000, 100, 4
+"""About how much of a run a fingerprint reads, and how many numbers it keeps of that."""
+
+
+def fingerprint(context: RunContext, reward: Reward, labels: Sequence[np.ndarray]) -> dict[str, Any] | None:
+    """Of a user's own reward, whose `labels` are [T] for each episode: its values on some episodes, condensed.
+
+    The episodes are spread over the run, and include those that paid most and least, where a rare reward shows.
+    """
+    if not reward.is_own:
+        return None
+    saved = context.folder.progress()
+    stored = max(min(saved.episodes, len(labels)), 1)
+    count = min(math.ceil(_STEPS * stored / max(saved.steps, 1)), _MOST_EPISODES)
+    spread = np.linspace(0, stored - 1, count, dtype=int)
+    extremes = [np.argmax([(sign * each).max() for each in labels[:stored]]) for sign in (1, -1)]
+    episodes = sorted({int(number) for number in (*spread, *extremes)})
+    values = _values(context, reward, episodes)
+    tolerance = 1e-6 * values.std() + 1e-12 * np.abs(values).max()  # another processor may round otherwise
+    return {"episodes": episodes, "values": _condensed(values).tolist(), "tolerance": float(tolerance)}
+
+
+class RewardMatcher:
+    """Tells whether a policy was adapted to this very reward, as it is now."""
+
+    def __init__(self, context: RunContext, reward: Reward) -> None:
+        self._context, self._reward = context, reward
+        self._values: Callable[[tuple[int, ...]], np.ndarray] = cache(lambda numbers: _values(context, reward, numbers))
+
+    def __call__(self, folder: AdaptationFolder) -> bool:
+        record, reward = folder.record, self._reward
+        if record["reads"] != reward.reads:
+            return False
+        if not (stored := record["fingerprint"]):
+            same_text = (record["reward"].partition("#")[0], record["source"]) == (reward.name, reward.source)
+            return same_text and (not reward.is_own or self._gives_its_forecast(folder))
+        now = _condensed(self._values(tuple(stored["episodes"])))
+        return reward.is_own and bool(np.abs(now - stored["values"]).max() <= stored["tolerance"])
+
+    def _gives_its_forecast(self, folder: AdaptationFolder) -> bool:
+        """A policy of format 1 has no fingerprint, but its forecast holds the best return among the episodes."""
+        context, record = self._context, folder.record
+        labels = label_episodes(context, context.folder.episodes(), [self._reward], context.config, record["steps"])
+        labels += label_episodes(
+            context, EpisodeStore(folder.shots, context.folder.spaces), [self._reward], context.config
+        )
+        best = max(each.sum() for each in labels)
+        return math.isclose(best, record["forecast"]["best_explored_return"], rel_tol=1e-6, abs_tol=1e-12)
+
+
+def choose(context: RunContext, reward: Reward | str, shots: int, steps: int | None) -> AdaptationFolder:
+    """Of the policies for this reward, or for this bare name, the newest with the most exploration."""
+    stored, name = AdaptationFolder.all_in(context.folder), reward if isinstance(reward, str) else reward.name
+    fits = RewardMatcher(context, reward) if isinstance(reward, Reward) else lambda each: each.record["reward"] == name
+    named = [
+        each for each in reversed(stored) if name in (each.record["reward"], each.record["reward"].partition("#")[0])
+    ]
+    for folder in sorted(named, key=lambda each: -each.record["steps"]):
+        if folder.record["shots"] == shots and steps in (None, folder.record["steps"]) and fits(folder):
+            return folder
+    have = sorted({"{reward} ({shots} shots, {steps} steps)".format(**each.record) for each in stored})
+    raise UserError(
+        f"No policy fits {name!r} as it is now, with {shots} shots{f' at {steps} steps' if steps else ''}. "
+        f"Adapt to it first. Stored: {', '.join(have) or 'none'}."
+    )
+
+
+def _values(context: RunContext, reward: Reward, episodes: Iterable[int]) -> np.ndarray:
+    store = context.folder.episodes()
+    with closing(Labeller([reward], context.simulated([reward]))) as label:
+        return np.concatenate([label(next(store.read(start=number)))[:, 0] for number in episodes])
+
+
+def _condensed(values: np.ndarray) -> np.ndarray:
+    """Sums with fixed, irregular weights, so that a change in any value moves them."""
+    weights = np.cos(np.outer(np.arange(_PROJECTIONS), np.arange(len(values), dtype=float) ** 1.5))
+    return np.asarray(weights @ values / len(values) ** 0.75)

@@ -1,0 +1,69 @@
+"""Reward heads and task policies for M rewards, trained as one batch on a frozen world model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from planners.actor_critic import ActorCritic
+from planners.reward_head import RewardHead
+from planners.reward_streams import TaskReward
+from worldmodel.adaptation.dataset import LatentDataset, sample_indices
+from worldmodel.core.model_learner import Metrics
+from worldmodel.core.world_model import WorldModel
+from worldmodel.runs.config import AdaptSettings
+from worldmodel.training.phases import Phase, Update
+
+Weighted = Callable[[], tuple[LatentDataset, Tensor]]
+"""Gives a dataset, and each member's weights [M, N] for sampling its rows."""
+
+
+class TaskPolicy(nn.Module):
+    """Every tensor in its state has the member as its first axis, so one reward's policy is a slice."""
+
+    def __init__(self, model: WorldModel, settings: AdaptSettings, members: int = 1) -> None:
+        super().__init__()
+        self.settings = settings
+        self._streams = [TaskReward(RewardHead(model, settings.actor.units, members))]
+        self.policy = ActorCritic(model, self._streams, settings.actor, members)
+
+    @property
+    def reward(self) -> RewardHead:
+        return self._streams[0].head
+
+    def member_state(self, member: int) -> dict[str, Tensor]:
+        return {name: tensor[member : member + 1] for name, tensor in self.state_dict().items()}
+
+    def reward_phase(self, data: Weighted, updates: int) -> Phase:
+        def prepare() -> Update:
+            dataset, weights = data()
+            cumulative = weights.cumsum(1)
+
+            def update() -> Metrics:
+                rows = sample_indices(cumulative, self.settings.reward_batch)
+                return {"reward/loss": self.reward.fit(dataset.latent[rows], dataset.rewards.gather(1, rows))}
+
+            return update
+
+        return Phase("Fitting the reward", updates, prepare, [self.reward.optimiser])
+
+    def policy_phase(self, data: Weighted, updates: int) -> Phase:
+        def prepare() -> Update:
+            dataset, weights = data()
+            cumulative = weights.cumsum(1)
+
+            def update() -> Metrics:
+                rows = sample_indices(cumulative, self.settings.actor.starts)
+                return self.policy.improve(dataset.latent[rows], dataset.terminal[rows])
+
+            return update
+
+        optimisers = [self.policy.actor_optimiser, self.policy.critic_optimiser]
+        return Phase("Training the policy", updates, prepare, optimisers)
+
+    @torch.no_grad()
+    def reward_error(self, dataset: LatentDataset, rows: Tensor) -> Tensor:
+        """Each head's root-mean-square error [M] on `rows`, in the reward's own units."""
+        parts = (dataset.latent[part].expand(self.policy.members, -1, -1) for part in rows.split(8192))
+        predicted = torch.cat([self.reward.predict(part) for part in parts], 1)
+        return (predicted - dataset.rewards[:, rows]).square().mean(1).sqrt()

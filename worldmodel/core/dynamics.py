@@ -1,0 +1,32 @@
+"""What the world model, and through it every planner, asks of a latent dynamics model."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from worldmodel.core.nn.distributions import Gaussian
+
+
+class Dynamics(nn.Module, ABC):
+    """A latent state is one vector [..., F]. Noise is standard normal, [..., noise_size]. Without it, z is its mode."""
+
+    latent_size: int
+    noise_size: int
+
+    @abstractmethod
+    def observe(
+        self, latent: Tensor, action: Tensor, embedding: Tensor, first: Tensor, noise: Tensor | None = None
+    ) -> tuple[Tensor, Gaussian]:
+        """The next latent state given its embedding, and the posterior that it came from. `first` forgets the past."""
+
+    @abstractmethod
+    def imagine_step(self, latent: Tensor, action: Tensor, noise: Tensor | None = None) -> Tensor:
+        """The next latent state, unobserved."""
+
+    @abstractmethod
+    def prior(self, latent: Tensor) -> tuple[Tensor, Gaussian]:
+        """What was predicted of this state before it was observed: the most likely state, and the prior."""
+
+    @abstractmethod
+    def expected_noise(self, latent: Tensor) -> Tensor:
+        """How uncertain the step into this state was, [...]."""
