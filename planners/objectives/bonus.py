@@ -80,6 +80,6 @@ class RecentScores(nn.Module):
         rows = self.rows[torch.randint(min(max(int(self.count), 1), _RECENT), (count,))]
         return rows[:, :-1], rows[:, -1]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # A checkpoint of format 1 holds none, and goes on with an empty buffer.
         super()._load_from_state_dict(self.state_dict(prefix=prefix) | state_dict, prefix, *rest)
