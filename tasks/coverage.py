@@ -20,25 +20,26 @@ _ANGLE, _LENGTH, _BINS = math.pi / 4, 0.2, 10
 
 
 class Grid:
-    """Over a simulator's first joints, or else the first values of the observation."""
+    """Over a simulator's first joints, or else the first values of the observation, less the `noise` that we append."""
 
-    def __init__(self, spaces: Spaces, simulator: Simulator | None) -> None:
-        self._spaces, self._simulator = spaces, simulator
+    def __init__(self, spaces: Spaces, simulator: Simulator | None, noise: int = 0) -> None:
+        self._spaces, self._simulator = spaces, simulator if simulator and simulator.joints else None
         self._axes: list[Callable[[np.ndarray], int]] = []
         start = 0
-        for path, leaf in leaves(spaces.observation):
+        for _, leaf in leaves(spaces.observation):
             size = gym_spaces.flatdim(leaf)
-            if size and not spaces.is_pixel[start] and path != "['noise']":
+            if size and not spaces.is_pixel[start] and start < spaces.observation_size - noise:
                 self._axes += _axes(leaf, start)
             start += size
 
     def cell(self, observation: np.ndarray) -> Cell:
         """Of the present state, whose flat observation is given."""
         if self._simulator:
-            position = self._simulator.physics.data.qpos
+            position = self._simulator.data.qpos
             return tuple(
-                round(position[place] / _ANGLE) % 8 if is_angle else round(position[place] / _LENGTH)
-                for place, is_angle in self._simulator.joints[:_COORDINATES]
+                round(position[index] / _ANGLE) % 8 if is_angle else round(position[index] / _LENGTH)
+                for index, is_angle in self._simulator.joints[:_COORDINATES]
+                if index < len(position)  # the environment may have loaded another model
             )
         if self._axes:
             return tuple(axis(observation) for axis in self._axes[:_COORDINATES])
@@ -46,13 +47,13 @@ class Grid:
 
 
 def _axes(leaf: Any, start: int) -> list[Callable[[np.ndarray], int]]:
-    def chosen(first: int, options: int) -> Callable[[np.ndarray], int]:
-        return lambda flat: int(flat[first : first + options].argmax())
+    def chosen(first: int, classes: int) -> Callable[[np.ndarray], int]:
+        return lambda flat: int(flat[first : first + classes].argmax())
 
-    def binned(place: int, low: float, high: float) -> Callable[[np.ndarray], int]:
+    def binned(index: int, low: float, high: float) -> Callable[[np.ndarray], int]:
         if 0 < high - low < 1e6:
-            return lambda flat: min(int((flat[place] - low) / (high - low) * _BINS), _BINS - 1)
-        return lambda flat: round(2 * math.asinh(flat[place]))
+            return lambda flat: min(max(int((flat[index] - low) / (high - low) * _BINS), -1), _BINS - 1)
+        return lambda flat: round(2 * math.asinh(flat[index]))
 
     if isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
         sizes = np.ravel(leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec)
@@ -63,7 +64,7 @@ def _axes(leaf: Any, start: int) -> list[Callable[[np.ndarray], int]]:
 
 
 class FirstVisits:
-    """When each cell was first reached. `cell_of` replaces the grid: it maps an observation to its cell."""
+    """When each cell was first reached. `cell_of` reindexs the grid: it maps an observation to its cell."""
 
     def __init__(self, cell_of: CellOf | None = None) -> None:
         self._cell_of = cell_of

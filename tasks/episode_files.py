@@ -10,22 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from tasks.episodes import Episode, rows_of
+from tasks.episodes import Episode, Patches, rows_of
 from tasks.errors import UserError
+from tasks.physics.scene import Scene
 from tasks.spaces.observations import Spaces
 
-_SCENE = "scene/"
+_SCENE, _PATCHES, _MASKS = "scene/", "patches/", "action_masks"
 _FORMAT_1 = {"env_index": "stream"}
 """The names that arrays have in files of format 1."""
 _SCALARS = ("terminated", "restored", "seed", "env_index", "began")
 
 
 def to_bytes(episodes: Sequence[Episode]) -> bytes:
-    """Their arrays end to end. They must share one scene."""
+    """Their arrays end to end."""
     arrays = {name: np.concatenate([getattr(each, name) for each in episodes]) for name in rows_of(0, 0)}
-    arrays |= {name: np.array([getattr(each, name) for each in episodes]) for name in (*_SCALARS, "steps")}
+    arrays |= {name: np.array([getattr(each, name) for each in episodes]) for name in (*_SCALARS, "truncated", "steps")}
     arrays |= {"lengths": np.array([len(each) for each in episodes])}
-    arrays |= {_SCENE + name: value for name, value in episodes[0].scene.items()}
+    for number, episode in enumerate(episodes):
+        folder = _SCENE if len(episodes) == 1 else f"{number}/{_SCENE}"
+        arrays |= {folder + name: value for name, value in episode.scene.items()}
+    for name in sorted({name for episode in episodes for name in episode.patches}):
+        numbered = [np.insert(each.patches[name], 0, i, 1) for i, each in enumerate(episodes) if name in each.patches]
+        arrays[_PATCHES + name] = np.concatenate(numbered)
+    if any(each.action_masks is not None for each in episodes):
+        arrays[_MASKS] = np.concatenate([_masks(each) for each in episodes])
     buffer = io.BytesIO()
     # Snapshots are mostly zeros, which the fastest level packs as well as the slowest.
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -36,17 +44,31 @@ def to_bytes(episodes: Sequence[Episode]) -> bytes:
 
 
 def read(source: Path | bytes, spaces: Spaces, without: Collection[str] = ()) -> list[Episode]:
-    """The arrays named in `without` are not read, and have no columns."""
+    """The arrays named in `without` are not read, and have no columns. Patches go with `snapshots`."""
     with _opened(source) as file:
-        scene = {name.removeprefix(_SCENE): file[name] for name in file if name.startswith(_SCENE)}
         columns: dict[str, list[Any]] = {
             name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS
         }
         for name, counts in rows_of(file["lengths"], file["steps"]).items():
             array = np.empty((counts.sum(), 0)) if name in without else file[name]
             columns[name] = np.split(array, counts.cumsum()[:-1])
-    rows = zip(*columns.values(), strict=True)
-    return [Episode(spaces, scene=scene, **dict(zip(columns, row, strict=True))) for row in rows]
+        columns["truncated"] = (file["truncated"] if "truncated" in file else ~file["terminated"]).tolist()
+        count = len(columns["seed"])
+        if _MASKS in file:
+            columns[_MASKS] = np.split(file[_MASKS], (file["lengths"] + 1).cumsum()[:-1])
+        scenes = columns["scene"] = [Scene() for _ in range(count)]
+        patches = columns["patches"] = [Patches() for _ in range(count)]
+        for name in file:
+            owner, is_scene, field = name.partition(_SCENE)
+            if is_scene:
+                value = file[name]
+                for scene in [scenes[int(owner[:-1])]] if owner else scenes:
+                    scene[field] = value
+            elif name.startswith(_PATCHES) and "snapshots" not in without:
+                table = file[name]
+                for part in np.split(table, np.flatnonzero(np.diff(table[:, 0])) + 1):
+                    patches[int(part[0, 0])][name.removeprefix(_PATCHES)] = part[:, 1:]
+    return [Episode(spaces, **dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
 
 def count(path: Path) -> int:
@@ -54,11 +76,16 @@ def count(path: Path) -> int:
         return len(file["lengths"])
 
 
+def _masks(episode: Episode) -> np.ndarray:
+    unmasked = np.ones((len(episode) + 1, episode.spaces.action_size), bool)
+    return unmasked if episode.action_masks is None else episode.action_masks
+
+
 @contextmanager
 def _opened(source: Path | bytes) -> Iterator[Any]:
     try:
         with np.load(source if isinstance(source, Path) else io.BytesIO(source), allow_pickle=False) as file:
             yield file
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         name = f"The episode file {source}" if isinstance(source, Path) else "An episode in the checkpoint"
         raise UserError(f"{name} is missing or damaged: {error}") from error

@@ -14,10 +14,11 @@ class RunError(RuntimeError):
 
 
 def described(error: Exception) -> str:
-    """An error in the user's code, with its place: the deepest that is not in a library."""
+    """An error in the user's code, with the deepest frame that is not in a library."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return f"{type(error).__name__}{f' at {own[-1].filename}, line {own[-1].lineno}' if own else ''}: {error}"
+    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}{where}: {str(error) or (own[-1].line if own else '')}"  # a bare assert says nothing
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> UserError:

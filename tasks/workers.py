@@ -4,6 +4,7 @@ Workers are fresh interpreters, not `multiprocessing` children: they never impor
 module, so scripts need no `__main__` guard, and they inherit no GL or OpenMP state.
 """
 
+import importlib
 import os
 import pickle
 import signal
@@ -19,10 +20,12 @@ from pathlib import Path
 from typing import IO, Any, Protocol, cast
 
 import cloudpickle
+import psutil
 
 from tasks.errors import RunError, UserError
 
-_START_SECONDS = 120
+_START_SECONDS, _KILLED = 120, -9  # SIGKILL, which Windows has no name for
+_WINDOWS = sys.platform == "win32"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -75,9 +78,11 @@ class Process:
     ) -> None:
         self._timeout, self._starting = timeout, True
         # Our own `tasks` goes first on the path, whatever the current folder holds.
-        boot = "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve()"
+        boot = (
+            "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve(int(sys.argv[2]))"
+        )
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", boot, str(Path(__file__).parent.parent)],
+            [sys.executable, "-P", "-c", boot, str(Path(__file__).parent.parent), str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | dict(variables),
@@ -87,7 +92,7 @@ class Process:
         self.send(sys.path, payload)
 
     def send(self, *arguments: Any) -> None:
-        with suppress(BrokenPipeError):  # `receive` reports the death
+        with suppress(OSError):  # `receive` reports the death
             pickle.dump(arguments, self._requests)
             self._requests.flush()
 
@@ -95,7 +100,8 @@ class Process:
         return self._replies.fileno()
 
     def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        # Windows can only end a process, which then goes on from its last checkpoint.
+        self._process.send_signal(signal.SIGTERM if _WINDOWS else number)
 
     def receive(self) -> Any:
         allowed, self._starting = self._timeout and self._timeout + _START_SECONDS * self._starting, False
@@ -109,14 +115,14 @@ class Process:
             reply = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
             status = self._process.wait()
-            cause = " It was killed, perhaps for lack of memory." if status == -signal.SIGKILL else ""
+            cause = " It was killed, perhaps for lack of memory." if status == _KILLED else ""
             raise WorkerLost(f"A worker process died with status {status}.{cause}") from None
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def close(self) -> None:
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             self._requests.close()
         self._replies.close()
         try:
@@ -129,12 +135,31 @@ class Process:
 def ready(processes: Iterable[Process], timeout: float | None) -> list[Process]:
     """Those whose `receive` would not wait, as soon as there is one."""
     by_number = {process.fileno(): process for process in processes}
-    return [by_number[cast(int, number)] for number in wait(list(by_number), timeout)]
+    numbers = _poll_pipes(list(by_number), timeout) if _WINDOWS else wait(list(by_number), timeout)
+    return [by_number[cast(int, number)] for number in numbers]
 
 
-def serve() -> None:
+def _poll_pipes(descriptors: list[int], timeout: float | None) -> list[int]:
+    """Windows cannot wait on an anonymous pipe, but it can look into one."""
+    runtime, windows = importlib.import_module("msvcrt"), importlib.import_module("_winapi")
+
+    def is_ready(descriptor: int) -> bool:
+        try:
+            return bool(windows.PeekNamedPipe(runtime.get_osfhandle(descriptor))[0])
+        except OSError:  # it was closed, which reading will report
+            return True
+
+    began = time.monotonic()
+    while not (found := list(filter(is_ready, descriptors))) and (
+        timeout is None or time.monotonic() - began < timeout
+    ):
+        time.sleep(0.0005)
+    return found
+
+
+def serve(parent: int) -> None:
     """A worker's main loop. It ends when the parent closes its pipe, or is gone."""
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent needs us while it saves
         signal.signal(number, signal.SIG_IGN)
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -159,6 +184,8 @@ def serve() -> None:
 
 def _follow_parent(parent: int) -> None:
     """A worker that is busy, or hung, would not notice the closed pipe."""
-    while os.getppid() == parent:
+    # On Windows a process keeps its dead parent's id, and a launcher may stand between the two.
+    first = os.getppid()
+    while os.getppid() == first and psutil.pid_exists(parent):
         time.sleep(0.5)
     os._exit(1)

@@ -20,14 +20,14 @@ class Archive(nn.Module):
         super().__init__()
         self.steps: list[Step] = []
         self.cells: dict[str, dict[str, Any]] = {}
-        """Each one's best `step`, that step's `snapshot`, whether it `ends` the episode, and the times `chosen`."""
+        """Each one's best `step` with its `snapshot` and `mask`, whether it `ends` the episode, and times `chosen`."""
 
     def improves(self, step: Step) -> bool:
         """A higher score is better, and then a shorter way."""
         known = self.cells.get(step["cell"])
         return known is None or _merit(step) > _merit(self.steps[known["step"]])
 
-    def add(self, steps: list[Step], snapshot: np.ndarray, ends: bool) -> int:
+    def add(self, steps: list[Step], snapshot: np.ndarray, ends: bool, mask: np.ndarray | None = None) -> int:
         """Keep `steps`, which go on from the first one's parent, for the last one's cell. Returns its number."""
         parent = steps[0]["parent"]
         for step in steps:
@@ -35,6 +35,8 @@ class Archive(nn.Module):
             parent = len(self.steps) - 1
         chosen = self.cells.get(steps[-1]["cell"], {"chosen": 0})["chosen"]
         self.cells[steps[-1]["cell"]] = {"step": parent, "snapshot": snapshot.tolist(), "ends": ends, "chosen": chosen}
+        if mask is not None:
+            self.cells[steps[-1]["cell"]]["mask"] = mask.tolist()
         return int(parent)
 
     def choose(self, generator: random.Random) -> dict[str, Any] | None:

@@ -20,6 +20,8 @@ class Start(NamedTuple):
 
     seed: int
     snapshot: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    """The action mask that held at the snapshot."""
 
 
 class ModelFreePlanner(nn.Module, ABC):
@@ -38,8 +40,8 @@ class ModelFreePlanner(nn.Module, ABC):
         return Start(seed)
 
     @abstractmethod
-    def act(self, observation: np.ndarray) -> np.ndarray | None:
-        """A flat action for a flat observation. None ends the episode."""
+    def act(self, observation: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray | None:
+        """A flat action for a flat observation, among those that a flat mask allows. None ends the episode."""
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: StepResult, snapshot: Callable[[], np.ndarray]
@@ -56,8 +58,8 @@ class Random(ModelFreePlanner):
         self._generator = np.random.default_rng(seed)
         return super().begin(seed)
 
-    def act(self, observation: np.ndarray) -> np.ndarray:
-        return self._actions.sample(self._generator)
+    def act(self, observation: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        return self._actions.sample(self._generator, mask)
 
 
 def play(
@@ -65,11 +67,12 @@ def play(
 ) -> Episode:
     """One episode, of at most `steps`. `rewarded` says that the planner uses the environment's reward."""
     start, episode = planner.begin(seed), None
-    observation = recorder.reset(start.seed, 0, began, start.snapshot)
-    while episode is None and steps > 0 and (action := planner.act(observation)) is not None:
+    observation = recorder.reset(start.seed, 0, began, start.snapshot, start.mask)
+    mask = recorder.action_mask()
+    while episode is None and steps > 0 and (action := planner.act(observation, mask)) is not None:
         outcome = recorder.step(action)
         if rewarded and not math.isfinite(outcome.reward):
             raise UserError(f"The environment's reward was {outcome.reward}, and task_weight uses it.")
         planner.watch(observation, action, outcome, recorder.snapshot)
-        observation, episode, steps = outcome.observation, outcome.episode, steps - outcome.steps
+        observation, mask, episode, steps = outcome.observation, outcome.mask, outcome.episode, steps - outcome.steps
     return episode or recorder.so_far()

@@ -22,7 +22,7 @@ _NOISE, _COPIES = 0.02, 4
 @dataclass(frozen=True)
 class GoExploreSettings:
     random_actions: Size = 10
-    """Taken from each cell that is returned to."""
+    """The random actions that are taken from each cell after returning to it."""
     robustify_every: Size = 20
     """With a task weight, one episode in this many is the imitator's, from an ordinary start."""
 
@@ -60,18 +60,18 @@ class GoExplore(Random):
                 self.returner.fit(*self._hindsight(self._route), _UPDATES)
                 return Start(step["seed"])
             self._last, self._parent = step, cell["step"]
-            return Start(step["seed"], np.array(cell["snapshot"]))
+            return Start(step["seed"], np.array(cell["snapshot"]), np.array(cell["mask"]) if "mask" in cell else None)
         return start
 
-    def act(self, observation: np.ndarray) -> np.ndarray | None:  # type: ignore[override]
+    def act(self, observation: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray | None:  # type: ignore[override]
         if self.robust and self._imitating:
-            return self.robust.act(self._standard([self._shrunk(observation)]))
+            return self.robust.act(self._standard([self._shrunk(observation)]), mask)
         if self.returner and self._route:
             return self.returner.act(
-                self._standard([self._shrunk(observation), self._route[0]["next_state"]]).view(1, -1)
+                self._standard([self._shrunk(observation), self._route[0]["next_state"]]).view(1, -1), mask
             )
         self._left -= 1
-        return super().act(observation) if self._left >= 0 else None
+        return super().act(observation, mask) if self._left >= 0 else None
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: StepResult, snapshot: Callable[[], np.ndarray]
@@ -92,7 +92,10 @@ class GoExplore(Random):
         # A time limit is no goal, and nothing can be explored from it.
         if self.archive.improves(step) and (outcome.terminated or not outcome.episode):
             state = np.empty(0) if self.returner else snapshot()
-            self._parent, self._unarchived = self.archive.add(self._unarchived, state, outcome.terminated), []
+            self._parent, self._unarchived = (
+                self.archive.add(self._unarchived, state, outcome.terminated, outcome.mask),
+                [],
+            )
         if self._route:
             self._follow(step["cell"])
         if self._imitating and outcome.episode:

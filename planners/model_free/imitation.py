@@ -18,12 +18,13 @@ class Imitator(nn.Module):
     def __init__(self, inputs: int, spaces: Spaces) -> None:
         super().__init__()
         self.actions, self.network = ActionLayout(spaces.actions), MLP(inputs, _UNITS, 2, spaces.action_size)
+        self._nearest = spaces.actions.nearest
         self.optimiser = Soap(self.network.parameters(), _LEARNING_RATE, clip=1)
         self.register_buffer("updates", torch.zeros((), dtype=torch.long))
 
     @torch.no_grad()
-    def act(self, inputs: Tensor) -> np.ndarray:
-        return self.actions.nearest(self.network(inputs))[0].numpy()
+    def act(self, inputs: Tensor, mask: np.ndarray | None = None) -> np.ndarray:
+        return self._nearest(self.network(inputs)[0].numpy(), mask)
 
     def fit(self, inputs: Tensor, actions: Tensor, most_updates: int) -> None:
         """Until it repeats every demonstration, or the updates are spent."""
@@ -33,4 +34,3 @@ class Imitator(nn.Module):
             rows = torch.randperm(len(inputs))[:_BATCH]
             self.optimiser.minimise((self.network(inputs[rows]) - actions[rows]).square().mean())
             self.updates += 1
-            self.optimiser.refresh(int(self.updates))

@@ -47,11 +47,11 @@ class BalancedBuffer(TransitionBuffer):
         self.register_buffer("tries", torch.zeros(_BUCKETS))
 
     def add(self, row: Tensor) -> None:
-        buckets, tries, place = self.buckets.numpy(), self.tries.numpy(), int(self.count) % len(self.rows)
+        buckets, tries, index = self.buckets.numpy(), self.tries.numpy(), int(self.count) % len(self.rows)
         if len(self) == len(self.rows):
-            tries[buckets[place]] -= 1
-        buckets[place] = zlib.crc32(row[: self._key_width].numpy().tobytes()) % _BUCKETS
-        tries[buckets[place]] += 1
+            tries[buckets[index]] -= 1
+        buckets[index] = zlib.crc32(row[: self._key_width].numpy().tobytes()) % _BUCKETS
+        tries[buckets[index]] += 1
         super().add(row)
 
     def sample(self, batch: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,15 @@ from worldmodel.core.nn.extra_state import Table
 @dataclass(frozen=True)
 class TabularSettings:
     epsilon: Fraction = 0.1
+    """The chance of a uniformly random action."""
     step_size: Fraction = 0.2
+    """The share of each error that corrects the value, α."""
     discount: Discount = 0.99
+    """The discount of future rewards, γ."""
     initial_value: Number = 0.0
+    """The value of an untried action. A high one makes the learner optimistic."""
     count_scale: Weight = 0.5
-    """β in the bonus β/√N(s, a)."""
+    """The scale β in the bonus β/√N(s, a)."""
 
 
 class TabularQ(ModelFreePlanner):
@@ -44,15 +49,17 @@ class TabularQ(ModelFreePlanner):
             self._latest[:] = observation, self._rows[key]
         return self._latest[1]
 
-    def act(self, observation: np.ndarray) -> np.ndarray:
-        values, draw = self.row(observation)[0], self.random.random
+    def act(self, observation: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        values, actions, draw = self.row(observation)[0], self._actions, self.random.random
+        if mask is not None:
+            values, actions = list(compress(values, mask)), list(compress(actions, mask))
         best = max(values)
         if draw() < self._settings.epsilon:
-            return self._actions[int(draw() * len(values))]
+            return actions[int(draw() * len(values))]
         action: int = values.index(best)
         for _ in range(int(draw() * values.count(best))):  # ties are broken at random
             action = values.index(best, action + 1)
-        return self._actions[action]
+        return actions[action]
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: StepResult, snapshot: Callable[[], np.ndarray]
@@ -63,7 +70,8 @@ class TabularQ(ModelFreePlanner):
         bonus = self._beta / counts[taken] ** 0.5
         target = bonus + (self._task_weight * outcome.reward if self._task_weight else 0)
         if not outcome.terminated:
-            target += settings.discount * max(self.row(outcome.observation)[0])
+            following = self.row(outcome.observation)[0]
+            target += settings.discount * max(following if outcome.mask is None else compress(following, outcome.mask))
         values[taken] += settings.step_size * (target - values[taken])
         if self._beta:
             self.metrics["bonus/mean"] = bonus

@@ -12,6 +12,9 @@ from tasks.envs.tv_maze import TvMaze
 
 EXAMPLES = ("chain-40", "trap-chain-20", "tv-maze", "tv-maze-noise")
 
+TV_MAZES = ("tv-maze", "tv-maze-noise", "worldmodel/TvMaze-v0", "python:TvMaze")
+"""The names that a run in the TV maze can have."""
+
 gymnasium.register("worldmodel/Chain-v0", "tasks.envs.chain:Chain")
 gymnasium.register("worldmodel/TrapChain-v0", "tasks.envs.chain:Chain", kwargs={"traps": True})
 gymnasium.register("worldmodel/TvMaze-v0", "tasks.envs.tv_maze:TvMaze")

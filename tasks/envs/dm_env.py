@@ -2,56 +2,66 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tasks.physics.simulator import Simulator
-
-from dm_control.rl import control  # isort: skip
+from tasks.physics import rendering
+from tasks.physics.libraries import control, mujoco
+from tasks.physics.replay import STATE
+from tasks.physics.simulator import Simulator, find
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 _UNLIMITED = 1e9  # MuJoCo gives an actuator with no range one of ±1e10
 
 
 class DmEnv(gymnasium.Env[Any, Any]):
-    """Any `dm_env.Environment`, through that interface alone."""
+    """Any `dm_env.Environment`, under any wrappers, stepped through that interface alone."""
 
     def __init__(self, environment: Any) -> None:
         self.environment = environment
         self.observation_space = _space(environment.observation_spec(), bounded=False)
         self.action_space = _space(environment.action_spec(), bounded=True)
+        path = find(environment, (control.Environment,))
+        self._inner = environment if path is None else reduce(getattr, path, environment)
+        self.control_period: float | None = None if path is None else self._inner.control_timestep()
+        self.step_limit: float = math.inf if path is None else self._inner._step_limit
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        task = getattr(self.environment, "task", None)
-        for random in (getattr(task, "random", None), getattr(self.environment, "random_state", None)):
+        task = getattr(self._inner, "task", None)
+        for random in (getattr(task, "random", None), getattr(self._inner, "random_state", None)):
             if isinstance(random, np.random.RandomState):
                 random.seed(self.np_random.integers(2**32))
-        return _copied(self.environment.reset().observation), {}
+        with rendering.on_demand():
+            return _copied(self.environment.reset().observation), {}
 
     def step(self, action: Any) -> Step:
-        result = self.environment.step(action)
+        with rendering.on_demand():
+            result = self.environment.step(action)
         terminated = bool(result.last() and result.discount == 0)
-        return _copied(result.observation), float(result.reward), terminated, result.last() and not terminated, {}
+        return _copied(result.observation), result.reward, terminated, result.last() and not terminated, {}
 
     def close(self) -> None:
         self.environment.close()
 
 
 class ControlEnv(DmEnv):
-    """A `control.Environment`, stepped here so that each step's simulator state is kept."""
+    """A task of the suite's or of ours, with the steps of `control.Environment` written out. Never a user's task.
+
+    Splitting off the last sub-step gives its snapshot for nothing, and these tasks change nothing after it.
+    """
 
     def __init__(self, environment: Any, camera: int = 0) -> None:
         super().__init__(environment)
         self.physics, self.task = environment.physics, environment.task
-        self.mujoco_simulator = Simulator(self.physics, camera)
-        self.control_period: float = environment.control_timestep()
-        self._sub_steps = round(self.control_period / self.physics.timestep())
-        self.step_limit: float = environment._step_limit
-        self._steps = 0
+        self.mujoco_simulator = Simulator(self, ("physics",), camera)
+        self._model, self._data = self.physics.model.ptr, self.physics.data.ptr
+        self.before_last_sub_step = np.zeros(mujoco.mj_stateSize(self._model, STATE))
+        self._sub_steps, self._steps = environment._n_sub_steps, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._steps = 0
@@ -59,24 +69,24 @@ class ControlEnv(DmEnv):
 
     def step(self, action: np.ndarray) -> Step:
         self.task.before_step(action, self.physics)
-        self.mujoco_simulator.advance(self._sub_steps)
+        with self.physics.check_invalid_state():
+            if self._sub_steps > 1:
+                mujoco.mj_step(self._model, self._data, self._sub_steps - 1)
+            mujoco.mj_getState(self._model, self._data, self.before_last_sub_step, STATE)
+            mujoco.mj_step(self._model, self._data)
+            mujoco.mj_step1(self._model, self._data)
         self.task.after_step(self.physics)
         self._steps += 1
-        terminated = self.task.get_termination(self.physics) is not None
-        reward = float(self.task.get_reward(self.physics))
-        return self._observe(), reward, terminated, self._steps >= self.step_limit - 1e-6, {}
+        reward, out_of_time = float(self.task.get_reward(self.physics)), self._steps >= self.step_limit - 1e-6
+        discount = 1 if out_of_time else self.task.get_termination(self.physics)
+        return self.observe(), reward, discount == 0, bool(discount), {}
 
-    def close(self) -> None:
-        self.physics.free()
-
-    def _observe(self) -> Any:
+    def observe(self) -> Any:
         observation = self.task.get_observation(self.physics)
         return _copied(control.flatten_observation(observation) if self.environment._flat_observation else observation)
 
-
-def adopt(environment: Any) -> gymnasium.Env[Any, Any]:
-    """Composer's environments rebuild their model at each reset, so their simulator states cannot be kept."""
-    return ControlEnv(environment) if isinstance(environment, control.Environment) else DmEnv(environment)
+    def close(self) -> None:
+        self.physics.free()
 
 
 def _space(spec: Any, bounded: bool) -> spaces.Space[Any]:

@@ -3,6 +3,8 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,8 @@ from gymnasium import spaces
 
 from tasks.envs.dm_env import ControlEnv
 from tasks.errors import unknown_name
-
-from dm_control import suite  # isort: skip
+from tasks.physics.libraries import suite
+from tasks.physics.replay import DM_CONTROL, replay_step
 
 PREFIX = "dmc/"
 DOMAINS = tuple(suite.TASKS_BY_DOMAIN)
@@ -42,9 +44,7 @@ class SuiteEnv(ControlEnv):
 
     def __init__(self, domain: str, task: str, **task_kwargs: Any) -> None:
         self.domain = domain
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # cheetah's model uses a deprecated attribute
-            logging.getLogger("absl").addFilter(_not_about_total_mass)
+        with _quiet():
             # lqr draws its model when loaded, so every process must load with one seed.
             super().__init__(suite.load(domain, task, {"random": 0} | task_kwargs), _CAMERAS.get(domain, 0))
         if domain == "lqr":  # it has no bounds and no time limit
@@ -53,14 +53,26 @@ class SuiteEnv(ControlEnv):
             self.step_limit = EPISODE_STEPS
 
     def snapshot(self) -> np.ndarray:
-        return np.append(self.mujoco_simulator.state, self._steps)
+        return np.append(self.before_last_sub_step, self._steps)
 
     def restore(self, snapshot: np.ndarray) -> Any:
         self._steps = int(snapshot[-1])
         if self._steps:
-            self.mujoco_simulator.replay(snapshot[:-1])
-        return self._observe()
+            self.before_last_sub_step[:] = snapshot[:-1]
+            replay_step(self._data, self.before_last_sub_step, DM_CONTROL)
+        return self.observe()
 
 
-def _not_about_total_mass(record: logging.LogRecord) -> bool:
-    return "settotalmass" not in record.getMessage()
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Cheetah's model uses a deprecated attribute, which means nothing to users."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "settotalmass" not in record.getMessage()
+
+    logging.getLogger("absl").addFilter(is_news)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_news)

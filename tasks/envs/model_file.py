@@ -6,13 +6,14 @@ import numpy as np
 
 from tasks.envs.dm_env import ControlEnv
 from tasks.errors import UserError
+from tasks.physics.libraries import control, engine, mujoco, suite
 
-from dm_control import mujoco  # isort: skip
-from dm_control.rl import control  # isort: skip
-from dm_control.suite import base  # isort: skip
+_ATTEMPTS, _SLACK = 12, 5e-4
+_JOINT, _CONSTRAINT = mujoco.mjtJoint, mujoco.mjtConstraint
+_Violations = dict[tuple[int, ...], float]
 
 
-class _Free(base.Task):  # type: ignore[misc]
+class _Free(suite.base.Task):  # type: ignore[misc]
     """It starts near the first keyframe, or else the model's own pose, and observes all of the state."""
 
     def __init__(self, start_noise: float) -> None:
@@ -20,10 +21,23 @@ class _Free(base.Task):  # type: ignore[misc]
         self._start_noise = start_noise
 
     def initialize_episode(self, physics: Any) -> None:
-        if physics.model.nkey:
-            mujoco.mj_resetDataKeyframe(physics.model.ptr, physics.data.ptr, 0)
-        nudge = self.random.uniform(-self._start_noise, self._start_noise, physics.model.nv)
-        mujoco.mj_integratePos(physics.model.ptr, physics.data.qpos, nudge, 1)
+        """Draws with less and less noise, until a start breaks no constraint more than the pose itself does."""
+        model, data = physics.model.ptr, physics.data.ptr
+        if model.nkey:
+            mujoco.mj_resetDataKeyframe(model, data, 0)
+        self._nudge(model, data.qpos, 0)
+        pose, allowed = data.qpos.copy(), _violations(model, data)
+
+        def excess() -> float:
+            return max((depth - allowed.get(key, 0) for key, depth in _violations(model, data).items()), default=0)
+
+        for attempt in range(_ATTEMPTS):
+            self._nudge(model, data.qpos, self._start_noise * 0.6**attempt)
+            if (depth := excess()) > _SLACK:  # moving a standing robot's joints nearly always sinks a foot
+                data.qpos[_heights_of_grounded(model, data, depth)] += depth
+            if excess() <= _SLACK:
+                return
+            data.qpos[:] = pose
 
     def get_observation(self, physics: Any) -> dict[str, np.ndarray]:
         data = physics.data
@@ -33,11 +47,65 @@ class _Free(base.Task):  # type: ignore[misc]
     def get_reward(self, physics: Any) -> float:
         return 0
 
+    def _nudge(self, model: Any, qpos: np.ndarray, noise: float) -> None:
+        """Angles move by up to `noise` radians, and lengths by that share of their range or of the model's size.
+
+        A free body only slides and turns in the horizontal plane. Limited joints end within their range.
+        """
+        length, uniform = noise * min(model.stat.extent, 1), self.random.uniform
+        for kind, index, limited, (low, high) in zip(
+            model.jnt_type, model.jnt_qposadr, model.jnt_limited, model.jnt_range, strict=True
+        ):
+            if kind == _JOINT.mjJNT_FREE:
+                qpos[index : index + 2] += uniform(-length, length, 2)
+                turn, facing = uniform(-noise, noise) / 2, qpos[index + 3 : index + 7]
+                mujoco.mju_mulQuat(facing, np.array([np.cos(turn), 0, 0, np.sin(turn)]), facing.copy())
+            elif kind == _JOINT.mjJNT_BALL:
+                mujoco.mju_quatIntegrate(
+                    qpos[index : index + 4], uniform(-noise, noise, 3), min(high, 1) if limited else 1
+                )
+            elif limited:
+                centre, width = np.clip(qpos[index], low, high), noise * min(high - low, 1)
+                qpos[index] = uniform(max(centre - width, low), min(centre + width, high))
+            else:
+                qpos[index] += uniform(-1, 1) * (noise if kind == _JOINT.mjJNT_HINGE else length)
+
 
 def load(path: str, control_period: float = 0.02, episode_steps: int = 1000, start_noise: float = 0.05) -> ControlEnv:
-    physics = mujoco.Physics.from_xml_path(path)
-    if not physics.model.actuator_ctrllimited.all():
-        raise UserError("each actuator needs a ctrlrange, which bounds its action.")
+    physics = engine.Physics.from_xml_path(path)
+    if not physics.model.nu:
+        raise UserError("it has no actuators, so an agent could change nothing. Add an <actuator> section.")
+    check_ranges(physics.model.ptr)
     sub_steps = max(round(control_period / physics.timestep()), 1)
     seconds = episode_steps * sub_steps * physics.timestep()
     return ControlEnv(control.Environment(physics, _Free(start_noise), seconds, n_sub_steps=sub_steps))
+
+
+def check_ranges(model: Any) -> None:
+    unlimited = np.flatnonzero(model.actuator_ctrllimited == 0)
+    if len(unlimited):
+        names = ", ".join(model.actuator(int(number)).name or f"number {number}" for number in unlimited)
+        raise UserError(
+            f"these actuators have no ctrlrange, which would bound their actions: {names}. In the model, give each "
+            'one a ctrlrange such as "-1 1", or inheritrange="1" if it is a position actuator on a limited joint.'
+        )
+
+
+def _violations(model: Any, data: Any) -> _Violations:
+    """How deep each pair of geoms overlaps, and how far each limit and equality is broken."""
+    mujoco.mj_fwdPosition(model, data)
+    found: _Violations = {}
+    for pair, distance in zip(data.contact.geom.tolist(), data.contact.dist, strict=True):
+        found[-1, *pair] = max(found.get((-1, *pair), 0), -distance)
+    for kind, number, position in zip(data.efc_type, data.efc_id, data.efc_pos, strict=True):
+        if kind <= int(_CONSTRAINT.mjCNSTR_LIMIT_TENDON):
+            broken = abs(position) if kind == int(_CONSTRAINT.mjCNSTR_EQUALITY) else -position
+            found[kind, number] = max(found.get((kind, number), 0), broken)
+    return found
+
+
+def _heights_of_grounded(model: Any, data: Any, depth: float) -> np.ndarray:
+    """The indices in qpos of the heights of the free bodies that are this deep in something fixed."""
+    bodies = model.geom_bodyid[data.contact.geom[data.contact.dist <= -depth]]
+    roots = model.body_rootid[bodies[(model.body_weldid[bodies] == 0).any(1)]]
+    return np.asarray(model.jnt_qposadr[(model.jnt_type == _JOINT.mjJNT_FREE) & np.isin(model.jnt_bodyid, roots)] + 2)

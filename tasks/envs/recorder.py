@@ -1,15 +1,18 @@
-"""One environment, with action repeat, that records its episodes."""
+"""One environment whose episodes are recorded."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tasks.coverage import Cell, Grid
-from tasks.envs.registry import EnvFactory, spaces_of
-from tasks.envs.wrappers import Pixels, can_snapshot
+from tasks.envs.registry import EnvFactory
+from tasks.envs.stepper import Stepper
+from tasks.envs.wrappers import can_snapshot
 from tasks.episodes import Episode
-from tasks.errors import RunError, UserError, described
+from tasks.physics.libraries import mujoco
 from tasks.physics.simulator import simulator_of
+from tasks.physics.watcher import Trace, Watcher
+from tasks.spaces.actions import stack_masks
 
 
 class StepResult(NamedTuple):
@@ -22,80 +25,79 @@ class StepResult(NamedTuple):
     cell: Cell
     episode: Episode | None
     """The finished episode, if the action ended one."""
+    mask: np.ndarray | None = None
+    """The classes that the next action may choose, if the environment restricts them."""
 
 
 class Recorder:
     def __init__(self, environment: EnvFactory, action_repeat: int, step_limit: int) -> None:
-        self._name, self.env = environment.name, environment.make()
-        self._action_repeat, self._step_limit = action_repeat, step_limit
-        self.spaces, self._simulator = spaces_of(self.env), simulator_of(self.env)
-        self._grid, self._to_environment = Grid(self.spaces, self._simulator), self.spaces.actions.to_environment
-        self._pixels = self.env if isinstance(self.env, Pixels) else None
-        self.can_snapshot = can_snapshot(self.env)
+        self.env = environment.make()
+        self._stepper = Stepper(self.env, environment.name, action_repeat, step_limit)
+        self.spaces, self.can_snapshot, simulator = self._stepper.spaces, can_snapshot(self.env), simulator_of(self.env)
+        self._grid = Grid(self.spaces, simulator, environment.view.noise)
+        self._trace: Trace | None = None
+        if simulator:
+            sleeps = simulator.model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)  # which no state holds
+            kind = Watcher if environment.origin == "code" or sleeps else Trace
+            self._trace = kind(simulator, self.env, environment.varying)
 
-    def reset(self, seed: int, env_index: int = 0, began: int = 0, snapshot: np.ndarray | None = None) -> np.ndarray:
-        """Begin an episode: at a start state, or at a `snapshot` that was taken in an episode of this `seed`."""
-        self._about: dict[str, Any] = {
-            "seed": seed,
-            "env_index": env_index,
-            "began": began,
-            "restored": snapshot is not None,
-        }
-        self._vectors: list[np.ndarray] = []
+    def reset(
+        self,
+        seed: int,
+        env_index: int = 0,
+        began: int = 0,
+        snapshot: np.ndarray | None = None,
+        mask: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Begin an episode: at a start state, or at a `snapshot` from an episode of this seed, where `mask` held."""
+        flat = self._stepper.reset(seed, snapshot, mask)
+        self._about: dict[str, Any] = {"seed": seed, "env_index": env_index, "began": began}
+        self._about["restored"] = snapshot is not None
+        vector, pixels = self.spaces.split(flat) if self.spaces.images else (flat, None)
+        self._vectors, self._frames, self._masks = [vector], [] if pixels is None else [pixels], [self._stepper.mask]
         self._rewards: list[float] = []
-        self._states: list[np.ndarray] = []
         self._actions: list[tuple[np.ndarray, int, int, Cell]] = []
-        try:
-            observation = self.env.reset(seed=seed)[0]
-        except Exception as error:
-            self._fail(error)
-        self._scene = self._simulator.stage.capture() if self._simulator else {}
-        flat = self._keep(observation if snapshot is None else self.env.get_wrapper_attr("restore")(snapshot))
-        self._frames = [self.spaces.split(flat)[1]] if self.spaces.images else []
+        if self._trace:
+            self._trace.begin()
         return flat
+
+    def action_mask(self) -> np.ndarray | None:
+        return self._stepper.mask
 
     def step(self, action: np.ndarray, clock: int | None = None) -> StepResult:
         """Hold a flat action. `clock` is the run's step count once this round is over."""
-        rewards, start, total = self._rewards, len(self._rewards), 0.0
-        last = min(start + self._action_repeat, self._step_limit)
-        while True:
-            if self._pixels:
-                self._pixels.unseen = len(rewards) + 1 < last
-            try:
-                observation, reward, terminated, truncated, info = self.env.step(self._to_environment(action))
-            except Exception as error:
-                self._fail(error)
-            rewards.append(float(reward))
-            total += rewards[-1]
-            flat = self._keep(observation)
-            if self._simulator:
-                self._states.append(self._simulator.state.copy())
-            if terminated or truncated or len(rewards) == last:
-                break
+        stepper, start, total = self._stepper, len(self._rewards), 0.0
+        for flat, reward in stepper.hold(action, self._trace.step if self._trace else None):
+            self._vectors.append(self.spaces.split(flat)[0] if self._frames else flat)
+            self._rewards.append(reward)
+            total += reward
         if self._frames:
             self._frames.append(self.spaces.split(flat)[1])
-        cell = info["coverage_cell"] if "coverage_cell" in info else self._grid.cell(flat)
-        end, terminated = len(rewards), bool(terminated)
-        self._actions.append((action, end, end if clock is None else clock, cell))
-        episode = self.so_far(terminated) if terminated or truncated or end >= self._step_limit else None
-        return StepResult(flat, total, terminated, end - start, cell, episode)
+        cell = stepper.info["coverage_cell"] if "coverage_cell" in stepper.info else self._grid.cell(flat)
+        self._actions.append((action, stepper.steps, stepper.steps if clock is None else clock, cell))
+        self._masks.append(stepper.mask)
+        episode = self.so_far() if stepper.ended else None
+        return StepResult(flat, total, stepper.terminated, stepper.steps - start, cell, episode, stepper.mask)
 
-    def so_far(self, terminated: bool = False) -> Episode:
+    def so_far(self) -> Episode:
         """The episode under way. It may have no actions yet."""
-        spaces, count = self.spaces, len(self._actions)
+        spaces, trace, count = self.spaces, self._trace, len(self._actions)
         actions, ends, clock, cells = zip(*self._actions, strict=True) if count else ((), (), (), ())
         return Episode(
             spaces,
             step_observations=np.array(self._vectors, np.uint8 if spaces.binary else None),
             frames=np.array(self._frames, np.uint8).reshape(count + 1, spaces.pixel_size),
             step_rewards=np.array(self._rewards),
-            snapshots=np.array(self._states) if self._states else np.empty((len(self._rewards), 0)),
+            snapshots=np.array(trace.snapshots) if trace and count else np.empty((len(self._rewards), 0)),
             unit_actions=np.array(actions, np.float32).reshape(count, spaces.action_size),
             ends=np.array(ends, int),
             clock=np.array(clock, int),
             cells=np.array(cells, np.int32).reshape(count, -1 if count else 0),
-            scene=self._scene,
-            terminated=terminated,
+            scene=trace.scene if trace else {},
+            patches=trace.patches() if trace else {},
+            action_masks=stack_masks(self._masks),
+            terminated=self._stepper.terminated,
+            truncated=self._stepper.ended and not self._stepper.terminated,
             **self._about,
         )
 
@@ -105,25 +107,16 @@ class Recorder:
 
     def resume(self, episode: Episode, snapshot: np.ndarray) -> None:
         """Go on from what `so_far` and `snapshot` gave."""
-        self.reset(episode.seed, episode.env_index, episode.began, snapshot)
-        self._about["restored"] = episode.restored
+        masks: list[Any] = [None] * (len(episode) + 1) if episode.action_masks is None else list(episode.action_masks)
+        self.reset(episode.seed, episode.env_index, episode.began, snapshot, masks[-1])
+        self._about["restored"], self._stepper.steps, self._masks = episode.restored, episode.steps, masks
         self._vectors, self._rewards = list(episode.step_observations), episode.step_rewards.tolist()
         self._frames = list(episode.frames) if self.spaces.images else []
-        self._states = list(episode.snapshots) if self._simulator else []
         self._actions = list(zip(episode.unit_actions, episode.ends, episode.clock, episode.cells, strict=True))
+        if self._trace and episode.steps and not episode.snapshots.size:  # format 1 found fewer simulators
+            self._trace = None
+        if self._trace:
+            self._trace.resume(episode)
 
     def close(self) -> None:
         self.env.close()
-
-    def _keep(self, observation: Any) -> np.ndarray:
-        flat = self.spaces.flatten(observation)
-        if problem := self.spaces.not_finite(flat):
-            raise UserError(f"{self._name} gave {problem} at step {len(self._rewards)} of an episode.")
-        self._vectors.append(self.spaces.split(flat)[0] if self.spaces.images else flat)
-        return flat
-
-    def _fail(self, error: Exception) -> NoReturn:
-        if isinstance(error, UserError | RunError):
-            raise error
-        step = len(self._rewards)
-        raise RunError(f"{self._name} raised {described(error)}, at step {step} of an episode.") from error

@@ -2,25 +2,29 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tasks.envs import diagnostics, dm_env, dmc, model_file
 from tasks.envs.wrappers import Env, Noisy, ObservationConfig, Pixels, can_render
-from tasks.errors import UserError, unknown_name
+from tasks.errors import UserError, described, unknown_name
+from tasks.physics import rendering
 from tasks.physics.simulator import simulator_of
 from tasks.spaces.observations import Spaces
 from tasks.user_code import load_object
 
 Factory = Callable[..., Any]
+Origin = Literal["built in", "model file", "code"]
 DECISION_PERIOD = 0.04
 """Seconds that an action is held by default in dm_control."""
+LONGEST_VECTOR, _LONGEST_SIDE = 4096, 4096
+_SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -28,75 +32,122 @@ class EnvFactory:
     """A kind of environment: its name in the run folder, and how to make one."""
 
     name: str
-    """It has a colon exactly when making the environment runs the user's own code or reads their files."""
     factory: Factory
     view: ObservationConfig = ObservationConfig()
+    origin: Origin = "code"
+    """Only the suite, the diagnostics and model files are stepped by code that we know."""
+    varying: tuple[str, ...] = ()
+    """The arrays of its MuJoCo model that differ from one instance to the next."""
+    most_open: int | None = None
+    """How many instances may exist at once, since each may drive a real rig."""
+
+    @property
+    def builtin(self) -> bool:
+        return self.origin == "built in"
 
     def make(self, drawable: bool = False) -> Env:
-        """As the agent sees it. Pictures of its own are left as they are."""
-        env, view = self.bare(), self.view
-        adds_images = view.obs != "state" and not spaces_of(env).images
+        """As the agent sees it. Images of its own are left as they are."""
+        view = self.view
+        if view.noise > LONGEST_VECTOR:
+            raise UserError(f"The setting noise cannot be {view.noise:,}: the limit is {LONGEST_VECTOR:,} values.")
+        if view.obs != "state" and max(view.size) > _LONGEST_SIDE:
+            raise UserError(f"The setting size cannot have a side of more than {_LONGEST_SIDE:,} pixels.")
+        env = self.bare()
+        adds_images = view.obs != "state" and not _has_images(env)
         if (drawable or adds_images) and not can_render(env):
             env.close()
             env = self._drawable(env)
-        env = Noisy(env, view.noise) if view.noise else env
-        return Pixels(env, view) if adds_images else env
+        with ExitStack() as on_failure:
+            on_failure.callback(env.close)
+            env = Noisy(env, view.noise) if view.noise else env
+            env = Pixels(env, view) if adds_images else env
+            on_failure.pop_all()
+        return env
 
     def unseen(self) -> "EnvFactory":
-        """Without the pictures that we add, where coverage does not depend on them."""
+        """Without the images that we add, where coverage does not depend on them."""
         with closing(self.bare()) as env:
-            return replace(self, view=ObservationConfig()) if simulator_of(env) else self
+            simulator = simulator_of(env)
+            return replace(self, view=ObservationConfig()) if simulator and simulator.joints else self
 
     def bare(self, **options: Any) -> Env:
         """With its own observations."""
         try:
-            env = self.factory(**options)
+            with rendering.on_demand():
+                env = self.factory(**options)
+                if not isinstance(env, gymnasium.Env) and hasattr(env, "observation_spec"):
+                    env = dm_env.DmEnv(env)
         except Exception as error:
-            reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            raise UserError(f"Could not make {self.name}: {reason}") from error
-        if hasattr(env, "observation_spec"):
-            env = dm_env.adopt(env)
+            reason = str(error) if isinstance(error, UserError) else described(error)
+            hidden = _without_secrets(reason, getattr(self.factory, "keywords", {}))
+            raise UserError(f"Could not make {self.name}: {hidden}") from (error if hidden == reason else None)
         if not isinstance(env, gymnasium.Env):
             raise UserError(f"{self.name} returned {type(env).__name__}, not a gymnasium.Env or a dm_control one.")
         return env
 
     def _drawable(self, plain: Env) -> Env:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
-            raise UserError(f"{self.name} gives no pictures: its render_modes lack 'rgb_array'.")
+            raise UserError(f"{self.name} gives no images: its render_modes lack 'rgb_array'.")
         try:
             return self.bare(render_mode="rgb_array")
         except UserError as error:
-            raise UserError(f"{error}. For pictures, make it with render_mode='rgb_array'.") from error
+            raise UserError(f"{error}. For images, make it with render_mode='rgb_array'.") from error
 
 
 def resolve(
     env: str | Factory, kwargs: Mapping[str, Any] | None = None, view: ObservationConfig | None = None
 ) -> EnvFactory:
     """`dmc/domain[-task]`, a diagnostic, a Gymnasium id, `file.py:factory`, `model.xml` or a callable."""
-    name, factory = _find(str(env) if isinstance(env, Path) else env)
-    return EnvFactory(name, partial(factory, **kwargs or {}), view or ObservationConfig())
+    name, factory, origin = _find(str(env) if isinstance(env, Path) else env)
+    return EnvFactory(name, partial(factory, **kwargs or {}), view or ObservationConfig(), origin)
 
 
-def _find(env: str | Factory) -> tuple[str, Factory]:
+def is_known(name: str) -> bool:
+    """Whether it is built in or already registered, so that `resolve` reads no file and imports no module it names."""
+    suite_task = name.startswith(dmc.PREFIX) and name.removeprefix(dmc.PREFIX).replace("-", "_").isidentifier()
+    return suite_task or diagnostics.find(name) is not None or name in gymnasium.registry
+
+
+def _find(env: str | Factory) -> tuple[str, Factory, Origin]:
     if callable(env):
-        return f"python:{getattr(env, '__name__', type(env).__name__)}", env
+        return f"python:{getattr(env, '__name__', type(env).__name__)}", env, "code"
     if not isinstance(env, str):
         raise UserError(f"Give an environment's name or a function that makes one, not {type(env).__name__}.")
+    if env in gymnasium.registry:
+        return env, partial(gymnasium.make, env), "code"
     if env.endswith(".xml"):
-        return f"mujoco:{Path(env).name}", partial(model_file.load, str(Path(env).expanduser().resolve()))
+        return f"mujoco:{Path(env).name}", partial(model_file.load, str(Path(env).expanduser().resolve())), "model file"
+    if env.endswith(".urdf"):
+        raise UserError(
+            f"{env} is URDF, which has no actuators. Convert it with mujoco.MjSpec.from_file(path).to_xml(), add an "
+            "<actuator> section with a ctrlrange for each, and explore that .xml file."
+        )
     if ".py:" in env:
-        return f"python:{env.rpartition(':')[2]}", load_object(env)
+        return f"python:{env.rpartition(':')[2]}", load_object(env), "code"
     if ":" in env:
-        return env, partial(gymnasium.make, env)
+        return env, partial(gymnasium.make, env), "code"
     if env.startswith(dmc.PREFIX):
         domain, task = dmc.parse(env)
-        return f"{dmc.PREFIX}{domain}-{task}", partial(dmc.SuiteEnv, domain, task)
+        return f"{dmc.PREFIX}{domain}-{task}", partial(dmc.SuiteEnv, domain, task), "built in"
     if factory := diagnostics.find(env):
-        return env, factory
-    if env not in gymnasium.registry:
-        names = [*gymnasium.registry, *diagnostics.EXAMPLES, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
-        raise unknown_name("environment", env, names)
-    return env, partial(gymnasium.make, env)
+        return env, factory, "built in"
+    names = [*gymnasium.registry, *diagnostics.EXAMPLES, *(dmc.PREFIX + domain for domain in dmc.DOMAINS)]
+    raise unknown_name("environment", env, names)
+
+
+def _without_secrets(message: str, value: Any) -> str:
+    """Keyword arguments may hold tokens, and `gymnasium.make` repeats them all in its errors."""
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        return reduce(_without_secrets, members, message.partition(" with kwargs (")[0])
+    return message.replace(value, "...") if isinstance(value, str) and len(value) >= _SHORTEST_SECRET else message
+
+
+def _has_images(env: Env) -> bool:
+    try:
+        return bool(spaces_of(env).images)
+    except UserError:  # such as text, which an image can replace
+        return False
 
 
 def checked_kwargs(kwargs: Mapping[str, Any] | str | None) -> dict[str, Any]:
@@ -108,7 +159,7 @@ def checked_kwargs(kwargs: Mapping[str, Any] | str | None) -> dict[str, Any]:
             f'env_kwargs must be JSON, such as {{"g": 9.8}}: {error}. Other arguments belong in a factory function.'
         ) from error
     if not isinstance(plain, dict):
-        raise UserError(f'env_kwargs must give values by name, such as {{"g": 9.8}}, not {kwargs!r}.')
+        raise UserError(f'env_kwargs must give values by name, such as {{"g": 9.8}}, not as a {type(plain).__name__}.')
     return plain
 
 
@@ -133,5 +184,5 @@ def spaces_of(env: Env) -> Spaces:
 
 
 def default_action_repeat(env: Env) -> int:
-    inner = env.unwrapped
-    return max(1, round(DECISION_PERIOD / inner.control_period)) if isinstance(inner, dm_env.ControlEnv) else 1
+    period = env.unwrapped.control_period if isinstance(env.unwrapped, dm_env.DmEnv) else None
+    return max(1, round(DECISION_PERIOD / period)) if period else 1

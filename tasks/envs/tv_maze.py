@@ -21,14 +21,14 @@ _MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1), (0, 0))
 _REMOTE, _SCREEN, _TILE = 4, 16, 4
 FLOOR = [(row, column) for row, line in enumerate(_PLAN) for column, mark in enumerate(line) if mark != "#"]
 START, TV, GOAL = (next(cell for cell in FLOOR if _PLAN[cell[0]][cell[1]] == mark) for mark in "STG")
-_PLACES = {cell: place for place, cell in enumerate(FLOOR)}
+_INDICES = {cell: index for index, cell in enumerate(FLOOR)}
 
 
 class TvMaze(gymnasium.Env[dict[str, Any], int]):
     """Four moves and the remote, for 200 steps. The goal pays 1 and ends the episode.
 
     The screen is seen only from the TV's square, and is dark elsewhere. There the remote draws one of
-    `channels` fixed pictures, or with None, pure noise.
+    `channels` fixed images, or with None, pure noise.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
@@ -50,7 +50,7 @@ class TvMaze(gymnasium.Env[dict[str, Any], int]):
 
     def step(self, action: int) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         ahead = self._cell[0] + _MOVES[action][0], self._cell[1] + _MOVES[action][1]
-        self._cell = ahead if ahead in _PLACES else self._cell
+        self._cell = ahead if ahead in _INDICES else self._cell
         self._programme += bool(action == _REMOTE and self._cell == TV)
         self._steps += 1
         solved = self._cell == GOAL
@@ -75,7 +75,7 @@ class TvMaze(gymnasium.Env[dict[str, Any], int]):
         return self._observe()
 
     def _observe(self) -> dict[str, Any]:
-        return {"place": _PLACES[self._cell], "screen": self._screen()}
+        return {"place": _INDICES[self._cell], "screen": self._screen()}
 
     def _screen(self) -> np.ndarray:
         if self._cell != TV:

@@ -1,4 +1,4 @@
-"""What the agent is shown of an environment: its state or pictures of it, perhaps with noise."""
+"""What the agent is shown of an environment: its state or images of it, perhaps with noise."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,9 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image, ImageOps
 
-from tasks.envs.dm_env import Step
 from tasks.errors import UserError
-from tasks.physics.simulator import simulator_of
+from tasks.physics.simulator import Simulator, simulator_of
 
 Env = gymnasium.Env[Any, Any]
 
@@ -25,21 +24,34 @@ class ObservationConfig:
 
 
 def can_render(env: Env) -> bool:
-    return bool(simulator_of(env)) or env.render_mode == "rgb_array"
+    """As it is. An environment that draws for itself must be made with a render mode for that."""
+    return _drawn_simulator(env) is not None or env.render_mode == "rgb_array"
 
 
-def image_of(env: Env, size: tuple[int, int], camera: str | None = None, keep_shape: bool = False) -> np.ndarray:
-    """[height, width, 3]. With `keep_shape`, an environment's own drawing is fitted within `size`."""
-    if simulator := simulator_of(env):
-        return simulator.render(*size, camera)
-    if camera:
-        raise UserError("Only MuJoCo environments have cameras to choose from.")
-    try:
-        image = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise UserError(f"The environment cannot draw itself: {error}") from error
-    fit = ImageOps.contain if keep_shape else Image.Image.resize
-    return np.array(fit(image, (size[1], size[0]), Image.Resampling.BOX))
+class Camera:
+    """Draws an environment, with MuJoCo or with its own `render`."""
+
+    def __init__(self, env: Env, name: str | None = None) -> None:
+        self._env, self._name, self._simulator = env, name, simulator_of(env) if name else _drawn_simulator(env)
+        if name and not self._simulator:
+            raise UserError("Only MuJoCo environments have cameras to choose from.")
+
+    def draw(self, size: tuple[int, int], keep_shape: bool = False) -> np.ndarray:
+        """[height, width, 3]. With `keep_shape`, an environment's own drawing is fitted within `size`."""
+        if self._simulator:
+            return self._simulator.render(*size, self._name)
+        try:
+            image = Image.fromarray(np.asarray(self._env.render(), np.uint8)).convert("RGB")
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UserError(f"The environment cannot draw itself: {error}") from error
+        fit = ImageOps.contain if keep_shape else Image.Image.resize
+        return np.array(fit(image, (size[1], size[0]), Image.Resampling.BOX))
+
+
+def _drawn_simulator(env: Env) -> Simulator | None:
+    simulator = simulator_of(env)
+    draws_itself = env.render_mode == "rgb_array" or "rgb_array" in env.metadata.get("render_modes", ())
+    return simulator if simulator and (simulator.has_renderer or not draws_itself) else None
 
 
 class SnapshotWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -48,13 +60,15 @@ class SnapshotWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     def show(self, observation: Any) -> Any:
         raise NotImplementedError
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        return self.show(observation), info
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self._shown(self.env.reset(seed=seed, options=options))
 
-    def step(self, action: Any) -> Step:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return self.show(observation), float(reward), terminated, truncated, info
+    def step(self, action: Any) -> Any:
+        return self._shown(self.env.step(action))
+
+    def _shown(self, result: Any) -> Any:
+        """A result of the wrong form is passed on, for the stepper to explain."""
+        return (self.show(result[0]), *result[1:]) if isinstance(result, tuple | list) else result
 
     def snapshot(self) -> np.ndarray:
         return np.asarray(self.env.get_wrapper_attr("snapshot")())
@@ -64,25 +78,26 @@ class SnapshotWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class Pixels(SnapshotWrapper):
-    """The picture in place of the observation, or with `both`, a Dict of `pixels` and `state`."""
+    """The image in place of the observation, or with `both`, a Dict of `pixels` and `state`."""
 
     def __init__(self, env: Env, view: ObservationConfig) -> None:
         super().__init__(env)
-        self._view = view
+        self._view, self._camera = view, Camera(env, view.camera)
         self.unseen = False
-        """Set while an action is held: nobody sees those steps, so they repeat the last picture."""
+        """Set while an action is held: nobody sees those steps, so they repeat the last image."""
         image = spaces.Box(0, 255, (*view.size, 1 if view.grey else 3), np.uint8)
         both = [("pixels", image), ("state", env.observation_space)]
         self.observation_space = spaces.Dict(both) if view.obs == "both" else image
 
-    def step(self, action: Any) -> Step:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self.unseen &= not (terminated or truncated)
-        return self.show(observation), float(reward), terminated, truncated, info
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        # The episode's end, or a mask, can end the hold early.
+        self.unseen &= len(result) == 5 and not (result[2] or result[3] or "action_mask" in (result[4] or ()))
+        return self._shown(result)
 
     def show(self, observation: Any) -> Any:
         if not self.unseen:
-            image = image_of(self.env, self._view.size, self._view.camera)
+            image = self._camera.draw(self._view.size)
             self._image = np.array(Image.fromarray(image).convert("L"))[..., None] if self._view.grey else image
         return {"pixels": self._image, "state": observation} if self._view.obs == "both" else self._image
 
@@ -96,7 +111,7 @@ class Noisy(SnapshotWrapper):
         noise = spaces.Box(0, 1, (count,))
         self.observation_space = spaces.Dict([("observation", env.observation_space), ("noise", noise)])
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
             self._key = [seed, 0]
         return super().reset(seed=seed, options=options)

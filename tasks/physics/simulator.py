@@ -1,79 +1,81 @@
-"""The MuJoCo simulation under an environment: its steps, made so that they can be reproduced later."""
+"""Finding the MuJoCo simulation under an environment, and looking at it without changing it."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, reduce
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from tasks.errors import RunError, UserError
+from tasks.errors import UserError
 from tasks.physics import rendering
-from tasks.physics.rendering import mujoco
-from tasks.physics.scene import SceneState
+from tasks.physics.libraries import engine, mujoco, wrapper
 
-from dm_control.mujoco import engine, wrapper  # isort: skip
-from dm_control.rl.control import PhysicsError  # isort: skip
-
-_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+_USUAL_NAMES = ("physics", "_physics", "data", "_data")
+_DEEPEST, _MOST_OBJECTS = 12, 2000
+_CALLBACKS = [
+    (getattr(mujoco, f"get_mjcb_{name}"), getattr(mujoco, f"set_mjcb_{name}"))
+    for name in ("control", "passive", "sensor", "contactfilter", "act_bias", "act_dyn", "act_gain")
+]
 
 
 class Simulator:
-    """`state` is the simulator's before the step's last physics sub-step.
+    """The `Physics` or `MjData` at a path of attributes. It is looked up each time, since a reset may replace it."""
 
-    Running that one sub-step again (`replay`) reproduces all that a reward can read, including contact
-    forces and touch sensors, which a forward pass from the end state would give differently.
-    """
+    def __init__(self, root: Any, path: tuple[str, ...], camera: int = 0) -> None:
+        self._root, self._path, self._camera = root, path, camera
+        self._copy: Any = None
 
-    def __init__(self, physics: Any, camera: int = 0) -> None:
-        self.physics, self._camera = physics, camera if physics.model.ncam > camera else -1
-        self._model, self._data = physics.model.ptr, physics.data.ptr
-        self.state = np.zeros(mujoco.mj_stateSize(self._model, _STATE))
-        self.stage = SceneState(self._model)
+    @property
+    def physics(self) -> Any:
+        """The environment's own dm_control `Physics`, or None if it uses MuJoCo directly."""
+        found = reduce(getattr, self._path, self._root)
+        return found if isinstance(found, engine.Physics) else None
 
-    def advance(self, sub_steps: int) -> None:
-        try:
-            with self.physics.check_invalid_state():
-                if sub_steps > 1:
-                    mujoco.mj_step(self._model, self._data, sub_steps - 1)
-                mujoco.mj_getState(self._model, self._data, self.state, _STATE)
-                self._last_sub_step()
-        except PhysicsError as error:
-            raise RunError(
-                f"The simulation became unstable. {error} A shorter timestep or weaker actuators usually mend that."
-            ) from error
+    @property
+    def data(self) -> Any:
+        found = reduce(getattr, self._path, self._root)
+        return found.data.ptr if isinstance(found, engine.Physics) else found
 
-    def replay(self, state: np.ndarray) -> None:
-        """Put `physics` as it was at the end of the step that gave `state`."""
-        self.state[:] = state
-        mujoco.mj_setState(self._model, self._data, self.state, _STATE)
-        self._last_sub_step()
+    @property
+    def model(self) -> Any:
+        return self.data.model
+
+    @property
+    def has_renderer(self) -> bool:
+        """Whether the environment's own `render` is MuJoCo's, so that ours shows the same."""
+        return self.physics is not None or hasattr(reduce(getattr, self._path[:-1], self._root), "mujoco_renderer")
 
     def render(self, height: int, width: int, camera: str | None = None) -> np.ndarray:
         """[height, width, 3]. Without shadows and reflections, which are most of the cost in software."""
-        rendering.prepare()
-        visual = self._model.vis
-        visual.quality.shadowsize = 0
-        visual.global_.offheight = max(visual.global_.offheight, height)
-        visual.global_.offwidth = max(visual.global_.offwidth, width)
-        chosen, plain = self._camera_number(camera), {"shadow": False, "reflection": False}
+        physics, chosen = self.physics or self._copied_physics(), self._camera_number(camera)
+        quality, buffer = self.model.vis.quality, self.model.vis.global_
+        before = quality.shadowsize, buffer.offheight, buffer.offwidth
+        quality.shadowsize, buffer.offheight, buffer.offwidth = 0, max(before[1], height), max(before[2], width)
         try:
-            return np.array(self.physics.render(height, width, chosen, render_flag_overrides=plain))
+            with rendering.on_demand():
+                plain = {"shadow": False, "reflection": False}
+                return np.array(physics.render(height, width, chosen, render_flag_overrides=plain))
         except (RuntimeError, ImportError, mujoco.FatalError) as error:
-            raise UserError(rendering.failure(error)) from error
+            raise rendering.failure(error) from error
+        finally:
+            quality.shadowsize, buffer.offheight, buffer.offwidth = before
 
     @cached_property
     def joints(self) -> list[tuple[int, bool]]:
-        """The coordinates that say what pose the body is in: each one's place in qpos, and whether it is an angle.
+        """The coordinates that say what pose the body is in: each one's index in qpos, and whether it is an angle.
 
         Unlimited horizontal travel is left out, since walking on would count as exploring for ever.
         """
-        model, kinds, indices = self._model, mujoco.mjtJoint, []
-        for kind, place, axis, limited in zip(
+        model, kinds, indices = self.model, mujoco.mjtJoint, []
+        for kind, index, axis, limited in zip(
             model.jnt_type, model.jnt_qposadr, model.jnt_axis, model.jnt_limited, strict=True
         ):
             if kind == kinds.mjJNT_FREE:  # height, and the two parts of the quaternion that tilt
-                indices += [(place + 2, False), (place + 4, False), (place + 5, False)]
+                indices += [(index + 2, False), (index + 4, False), (index + 5, False)]
             elif kind == kinds.mjJNT_HINGE or (kind == kinds.mjJNT_SLIDE and (limited or axis[2])):
-                indices.append((place, kind == kinds.mjJNT_HINGE))
+                indices.append((index, kind == kinds.mjJNT_HINGE))
         return indices
 
     def angles_in(self, observation: np.ndarray) -> list[int]:
@@ -81,46 +83,81 @@ class Simulator:
 
         They are known by being equal, so a hinge that stands at exactly 0 is missed.
         """
-        model = self._model
+        model = self.model
         free = (model.jnt_type == mujoco.mjtJoint.mjJNT_HINGE) & (model.jnt_limited == 0)
-        angles = self._data.qpos[model.jnt_qposadr[free]].astype(np.float32)
-        return [int(place) for place in np.flatnonzero(np.isin(observation.astype(np.float32), angles[angles != 0]))]
+        angles = self.data.qpos[model.jnt_qposadr[free]].astype(np.float32)
+        return [int(index) for index in np.flatnonzero(np.isin(observation.astype(np.float32), angles[angles != 0]))]
 
-    def _last_sub_step(self) -> None:
-        mujoco.mj_step(self._model, self._data)
-        mujoco.mj_step1(self._model, self._data)  # as dm_control does: positions and velocities are current
+    def _copied_physics(self) -> Any:
+        if self._copy is None or self._copy.model.ptr is not self.model:
+            self._copy = new_physics(self.model)
+        mujoco.mj_copyData(self._copy.data.ptr, self.model, self.data)
+        return self._copy
 
     def _camera_number(self, camera: str | None) -> int:
+        model = self.model
         if camera is None:
-            return self._camera
-        names = [self._model.camera(number).name for number in range(self._model.ncam)]
-        numbers = {str(number): number for number in range(-1, len(names))} | {
-            name: names.index(name) for name in names
-        }
+            return self._camera if model.ncam > self._camera else -1
+        names = [model.camera(number).name for number in range(model.ncam)]
+        numbers = {str(number): number for number in range(-1, len(names))}
+        numbers |= {name: names.index(name) for name in names}
         if camera not in numbers:
             raise UserError(f"Unknown camera {camera!r}. Valid: {', '.join(filter(None, numbers))}.")
         return numbers[camera]
 
 
-class GymnasiumSimulator(Simulator):
-    """Takes over the stepping of one of Gymnasium's `MujocoEnv`s, and computes what it would have."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(engine.Physics(wrapper.MjData(env.data)))
-        env._step_mujoco_simulation = self._step
-
-    def _step(self, control: np.ndarray, sub_steps: int) -> None:
-        self._data.ctrl[:] = control
-        self.advance(sub_steps)
-
-    def _last_sub_step(self) -> None:
-        mujoco.mj_step(self._model, self._data)
-        mujoco.mj_rnePostConstraint(self._model, self._data)
-
-
 def simulator_of(env: Any) -> Simulator | None:
     """The simulator under any wrappers, if it is MuJoCo."""
     inner = env.unwrapped
-    if not hasattr(inner, "mujoco_simulator") and hasattr(inner, "_step_mujoco_simulation"):
-        inner.mujoco_simulator = GymnasiumSimulator(inner)
-    return getattr(inner, "mujoco_simulator", None)
+    if isinstance(own := vars(inner).get("mujoco_simulator"), Simulator):
+        return own
+    path = find(inner, (engine.Physics, mujoco.MjData))
+    return None if path is None else Simulator(inner, path)
+
+
+def find(root: Any, kinds: tuple[type, ...]) -> tuple[str, ...] | None:
+    """The shortest path of attributes from `root` to an object of these kinds. None if there is no clear one.
+
+    Composer's environments are passed over: each reset compiles a new model, in which a stored state means nothing.
+    """
+    level: list[tuple[tuple[str, ...], Any]] = [((), root)]
+    seen = {id(root)}
+    while level and len(level[0][0]) <= _DEEPEST and len(seen) < _MOST_OBJECTS:
+        if found := [(path, value) for path, value in level if isinstance(value, kinds)]:
+            found = [each for each in found if each[0] and each[0][-1] in _USUAL_NAMES] or found
+            return found[0][0] if len({id(value) for _, value in found}) == 1 else None
+        level = [
+            ((*path, name), member)
+            for path, value in level
+            if not any(each.__module__.startswith("dm_control.composer") for each in type(value).__mro__)
+            for name, member in _attributes(value).items()
+            if id(member) not in seen and not isinstance(member, type | ModuleType | FunctionType)
+        ]
+        seen |= {id(value) for _, value in level}
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those that it stores, so no property of the user's is run."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    stored = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return stored | (dict(vars(value)) if type(value).__dictoffset__ else {})
+
+
+def new_physics(model: Any) -> Any:
+    """A dm_control `Physics` with data of its own. Making one runs a forward pass, which live data must be spared."""
+    with no_callbacks():
+        return engine.Physics(wrapper.MjData(mujoco.MjData(model)))
+
+
+@contextmanager
+def no_callbacks() -> Iterator[None]:
+    """MuJoCo's callbacks belong to the whole process, and a user's controller must not see our own simulations."""
+    installed = [(install, callback) for get, install in _CALLBACKS if (callback := get())]
+    for install, _ in installed:
+        install(None)
+    try:
+        yield
+    finally:
+        for install, callback in installed:
+            install(callback)

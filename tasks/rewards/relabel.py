@@ -1,5 +1,6 @@
 """Compute any reward on stored episodes, exactly as it would have been live."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -10,10 +11,12 @@ import numpy as np
 from tasks import workers
 from tasks.envs import dmc
 from tasks.envs.registry import EnvFactory
-from tasks.envs.wrappers import Env
 from tasks.episodes import Episode
 from tasks.errors import UserError
-from tasks.physics.simulator import Simulator, simulator_of
+from tasks.physics import rendering
+from tasks.physics.replay import USE_TRANSITIONS, Changes, Replayer
+from tasks.physics.scene import SceneState
+from tasks.physics.simulator import simulator_of
 from tasks.rewards.base import Reward
 
 
@@ -24,6 +27,8 @@ def relabel(
 
     Only rewards that read the simulator need the explored `environment`, and it is never stepped.
     """
+    if environment and any(reward.reads_simulator for reward in rewards):
+        processes = min(processes, environment.most_open or processes)  # each opens it for a moment
     with ExitStack() as stack:
         pool = workers.start([partial(Labeller, rewards, environment)] * max(processes, 1), processes > 0)
         for worker in pool:
@@ -36,12 +41,16 @@ def relabel(
 
 
 class Labeller:
+    """The environment is closed before this is ready, and only its simulator is kept."""
+
     def __init__(self, rewards: Sequence[Reward], environment: EnvFactory | None) -> None:
-        self._rewards = rewards
-        self._passes: list[_PhysicsPass] = []
+        self._rewards, self._replayer = rewards, None
+        self._passes: list[tuple[Changes, dict[int, partial[float]]]] = [({}, {})]
+        """The rewards that can share one replay, by column, with the model's constants that they need."""
         for column, reward in enumerate(rewards):
             if reward.reads_simulator:
                 assert environment is not None
+                self._replayer = self._replayer or _replayer(environment, reward)
                 self._add_physics_reward(column, reward, environment)
 
     def __call__(self, episode: Episode) -> np.ndarray:
@@ -51,86 +60,102 @@ class Labeller:
                 values[:, column] = [reward.checked(value) for value in episode.step_rewards]
             elif reward.reads == "transition":
                 values[:, column] = list(_of_transitions(reward, episode))
-        for physics_pass in self._passes:
-            physics_pass.fill(values, episode)
+        with rendering.on_demand():
+            for constants, columns in self._passes:
+                if columns:
+                    self._fill(values, episode, constants, columns)
         return episode.sum_by_action(values)
 
     def close(self) -> None:
-        for physics_pass in self._passes:
-            physics_pass.env.close()
+        if self._replayer:
+            self._replayer.close()
 
     def _add_physics_reward(self, column: int, reward: Reward, environment: EnvFactory) -> None:
-        function, constants = reward.function, []
+        function, constants = reward.function, Changes()
         if function is None:
+            if not environment.name.startswith(dmc.PREFIX):
+                raise UserError(f"The reward {reward.name!r} is a task of dm_control's, and {environment.name} is not.")
             domain, explored = dmc.parse(environment.name)
             with closing(dmc.SuiteEnv(domain, reward.task or explored)) as own:
                 own.reset(seed=0)  # dog's tasks measure the body when they reset
-                function, constants = own.task.get_reward, _task_constants(own, explored) if reward.task else []
-        shared = next((each for each in self._passes if not each.constants and not constants), None)
-        if shared is None:
-            env = environment.bare()
-            if not (simulator := simulator_of(env)):
-                env.close()
-                raise UserError(
-                    f"The reward {reward.name!r} takes physics, which {environment.name} does not have. "
-                    "Write it as a function of (observation, action, next_observation)."
-                )
-            shared = _PhysicsPass(env, simulator, constants)
-            self._passes.append(shared)
-        shared.rewards[column] = partial(reward.compute, function)
+                function = own.task.get_reward
+            constants = _task_constants(domain, reward.task, explored) if reward.task else {}
+        if constants:
+            self._passes.append((constants, {}))
+        self._passes[-1 if constants else 0][1][column] = partial(reward.compute, function)
+
+    def _fill(
+        self, values: np.ndarray, episode: Episode, constants: Changes, columns: dict[int, partial[float]]
+    ) -> None:
+        assert self._replayer
+        for step, restore in enumerate(self._replayer.steps(episode, constants)):
+            clean = False
+            for column, reward in columns.items():
+                if not clean:
+                    restore()
+                values[step, column] = reward(self._replayer.physics)
+                clean = self._rewards[column].reads == "task"  # a user's function may have changed physics
 
 
-_Constant = tuple[str, np.ndarray, np.ndarray]
-"""A model array's name, a mask of its entries, and their values."""
+def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:
+    with closing(environment.bare()) as env:
+        if simulator := simulator_of(env):
+            return Replayer(simulator)
+    raise UserError(
+        f"The reward {reward.name!r} takes physics, which {environment.name} does not have. {USE_TRANSITIONS} "
+        "If the environment does use MuJoCo, let it make its MjData in __init__, and keep that as `data`."
+    )
 
 
-class _PhysicsPass:
-    """The rewards that can share one replay of the simulator."""
-
-    def __init__(self, env: Env, simulator: Simulator, constants: list[_Constant]) -> None:
-        self.env, self._simulator, self.constants = env, simulator, constants
-        self.rewards: dict[int, partial[float]] = {}
-
-    def fill(self, values: np.ndarray, episode: Episode) -> None:
-        if episode.snapshots.shape[1:] != self._simulator.state.shape:
-            raise UserError("The stored simulator states do not fit the environment, or the installed MuJoCo.")
-        self._simulator.stage.restore(episode.scene)
-        for name, mask, constant in self.constants:
-            self._simulator.stage.arrays[name][mask] = constant
-        for step, snapshot in enumerate(episode.snapshots):
-            self._simulator.replay(snapshot)
-            for column, reward in self.rewards.items():
-                values[step, column] = reward(self._simulator.physics)
-
-
-def _task_constants(own: dmc.SuiteEnv, explored: str) -> list[_Constant]:
+def _task_constants(domain: str, task: str, explored: str) -> Changes:
     """The model entries that both tasks fix, at different values: reacher's target size, say.
 
     They belong to the reward. Entries that change from reset to reset belong to the episode.
     """
 
-    def two_resets(env: dmc.SuiteEnv) -> list[dict[str, np.ndarray]]:
-        models = []
-        for seed in (0, 1):
-            env.reset(seed=seed)
-            models.append({name: value.copy() for name, value in env.mujoco_simulator.stage.arrays.items()})
-        return models
+    def two_resets(name: str) -> list[dict[str, np.ndarray]]:
+        with closing(dmc.SuiteEnv(domain, name)) as env:
+            fields, models = SceneState(env.mujoco_simulator.model).fields, []
+            for seed in (0, 1):
+                env.reset(seed=seed)
+                fields.read()
+                models.append({name: value.copy() for name, value in fields.arrays.items()})
+            return models
 
-    with closing(dmc.SuiteEnv(own.domain, explored)) as other:
-        (ours, ours_again), (theirs, theirs_again) = two_resets(own), two_resets(other)
-    constants = []
+    (ours, ours_again), (theirs, theirs_again) = two_resets(task), two_resets(explored)
+    constants = {}
     for name, value in ours.items():
         if name in theirs and value.shape == theirs[name].shape:
             mask = (value == ours_again[name]) & (theirs[name] == theirs_again[name]) & (value != theirs[name])
             if mask.any():
-                constants.append((name, mask, value[mask]))
+                constants[name] = np.flatnonzero(mask), value[mask]
     return constants
 
 
 def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
-    """Pictures are kept only where the agent saw them, so a held action's steps share its two."""
-    assert reward.function is not None
-    spaces, vectors, frames = episode.spaces, episode.step_observations, episode.frames
-    for step, turn in enumerate(np.repeat(np.arange(len(episode)), np.diff(episode.ends, prepend=0))):
-        before, after = (spaces.unflatten(spaces.join(vectors[step + i], frames[turn + i])) for i in (0, 1))
-        yield reward.compute(reward.function, before, episode.actions[turn], after)
+    """Images are kept only where the agent saw them, so a reward that reads them cannot span a held action."""
+    spaces, vectors, frames, held = (
+        episode.spaces,
+        episode.step_observations,
+        episode.frames,
+        np.diff(episode.ends, prepend=0),
+    )
+
+    def compute(step: int, turn: int, before: int, after: int) -> float:
+        """Every argument is a new copy, which the reward is free to change."""
+        assert reward.function is not None
+        old, new = (
+            spaces.unflatten(spaces.join(vectors[step + i], frames[frame])) for i, frame in enumerate((before, after))
+        )
+        return reward.compute(reward.function, old, copy.deepcopy(episode.actions[turn]), new)
+
+    for step, turn in enumerate(episode.action_of_step):
+        value = compute(step, turn, turn, turn + 1)
+        must_ignore_images = spaces.images and held[turn] > 1 and step + 1 == episode.ends[turn]
+        if must_ignore_images and any(compute(step, turn, frame, frame) != value for frame in (turn, turn + 1)):
+            raise UserError(
+                f"The reward {reward.name!r} depends on the images, and this run kept only one image for the "
+                f"{held[turn]} steps of an action. Explore with --action-repeat 1, or write the reward as a function "
+                "of physics, or of the state that --obs both adds."
+            )
+        yield value

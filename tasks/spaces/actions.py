@@ -1,5 +1,6 @@
 """Any fixed-size action space as one flat vector: continuous values in [-1, 1], and discrete ones one-hot."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,12 @@ class Actions:
             classes.fill(0)
             classes[chosen] = 1
         return unit.clip(-1, 1, out=unit)
+
+
+def stack_masks(masks: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """Flat masks as one array, in which None allows everything. None if all of them are."""
+    given = next((mask for mask in masks if mask is not None), None)
+    return None if given is None else np.array([np.ones_like(given) if mask is None else mask for mask in masks])
 
 
 def _class_counts(leaf: Space) -> list[int]:

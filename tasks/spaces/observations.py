@@ -1,7 +1,7 @@
 """An environment's spaces as the learner and the run folder see them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import spaces
@@ -12,10 +12,11 @@ from tasks.spaces.actions import Actions
 from tasks.spaces.serialise import Space, leaves
 
 _SMALLEST_IMAGE, _MOST_CHANNELS = 8, 16
+_LARGEST = 1e15  # the square of a value must fit in float32
 
 
 class ImageSpec(NamedTuple):
-    """A picture's place in the flat observation, where it lies as [before, height, width, after].
+    """Where an image lies in the flat observation, as [before, height, width, after].
 
     `before` counts leading channels or stacked frames, and `after` trailing channels.
     """
@@ -36,7 +37,7 @@ class ImageSpec(NamedTuple):
 
 
 class Spaces:
-    """Observations are flattened by Gymnasium. Their pictures are stored apart from the rest, the vector."""
+    """Observations are flattened in Gymnasium's way. Their images are stored apart from the rest, the vector."""
 
     def __init__(self, observation: Space, action: Space, angles: Sequence[int] = ()) -> None:
         self.observation, self.action, self.actions = observation, action, Actions(action)
@@ -60,7 +61,11 @@ class Spaces:
         self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
         """Which flat values are always 0 or 1."""
         self.binary = all(flags)
-        self._flatten = spaces.flatten.dispatch(type(observation))  # looked up once, as it runs at every step
+        self._flatten = _flattener(observation, "observation")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers send it with each episode, and `_flatten` cannot be pickled."""
+        return Spaces, (self.observation, self.action, self.angles)
 
     def __eq__(self, other: object) -> bool:
         """Angles are found by a reset, so they are not always known, and are not compared."""
@@ -68,15 +73,7 @@ class Spaces:
 
     def flatten(self, observation: Any) -> np.ndarray:
         """A flat copy of one observation, or an error that says how it does not fit."""
-        try:
-            flat = np.asarray(self._flatten(self.observation, observation))
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UserError(f"The observation does not fit {self.observation}: {error!r}") from error
-        if flat.size != self.observation_size:
-            raise UserError(
-                f"The observation has {flat.size} values, and {self.observation} has {self.observation_size}."
-            )
-        return flat
+        return self._flatten(observation)
 
     def unflatten(self, observation: np.ndarray) -> Any:
         return spaces.unflatten(self.observation, observation.copy())
@@ -93,8 +90,8 @@ class Spaces:
         return flat
 
     def not_finite(self, flat: np.ndarray) -> str | None:
-        """Names the first NaN or infinity in a flat observation, if there is one."""
-        if self.countable or (finite := np.isfinite(flat)).all():
+        """Names the first value of a flat observation that is NaN, infinite or too large to learn from."""
+        if self.countable or (finite := np.abs(flat, dtype=np.float64) <= _LARGEST).all():
             return None
         index = int(finite.argmin())
         return f"{'NaN' if np.isnan(flat[index]) else flat[index]} in {self.name_of(index)}"
@@ -120,8 +117,63 @@ class Spaces:
         return {"observation": serialise.describe(self.observation), "action": serialise.describe(self.action)}
 
 
+def _flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
+    """As `gymnasium.spaces.flatten`, which would round, wrap around or reorder what does not fit, without a word."""
+
+    def refuse(problem: str) -> NoReturn:
+        raise UserError(f"{name} {problem}, which does not fit {space}. Change the value or the space.")
+
+    def container(value: Any) -> np.ndarray:
+        try:
+            members = [value[key] for key in parts]
+        except (LookupError, TypeError):
+            refuse(f"is {repr(value)[:80]}")
+        return np.concatenate([part(member) for part, member in zip(parts.values(), members, strict=True)])
+
+    def values(value: Any) -> np.ndarray:
+        try:
+            given = np.asarray(value)
+        except (TypeError, ValueError):
+            refuse(f"is {repr(value)[:80]}")
+        if given.shape != shape and given.squeeze().shape != tuple(size for size in shape if size != 1):
+            refuse(f"has {given.size} values in the shape {given.shape}")
+        if given.dtype == dtype and not bounds:
+            return given.flatten()
+        if given.dtype.kind not in "biuf":
+            refuse(f"is {repr(value)[:80]}")
+        with np.errstate(all="ignore"):
+            flat: np.ndarray = given.astype(dtype).ravel()
+        if dtype.kind != "f":
+            wrong = flat != given.ravel()
+            if (wrong := wrong | (flat < bounds[0]) | (flat > bounds[1]) if bounds else wrong).any():
+                refuse(f"holds {given.flat[wrong.argmax()]}")
+        return flat
+
+    def one_hot(value: Any) -> np.ndarray:
+        flat = np.zeros(size, dtype)
+        if not shape and isinstance(value, int | np.integer) and first <= value < first + size:
+            flat[int(value) - first] = 1  # a tabular learner's whole step is quicker than the general way
+        else:
+            flat[offsets + values(value)] = 1
+        return flat
+
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        parts = {key: _flattener(item, f"{name}[{key!r}]") for key, item in items}
+        return container
+    shape, dtype, size = space.shape, space.dtype, spaces.flatdim(space)
+    bounds: tuple[Any, ...] = (0, 1) if isinstance(space, spaces.MultiBinary) else ()
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return values
+    counts, starts = (
+        np.ravel(each).astype(int) for each in (space.nvec if hasattr(space, "nvec") else space.n, space.start)
+    )
+    bounds, offsets, first = (starts, starts + counts - 1), counts.cumsum() - counts - starts, int(starts[0])
+    return one_hot
+
+
 def _image_shape(space: Space) -> tuple[int, int, int, int] | None:
-    """A picture is a uint8 Box up to 255, at least 8 × 8, with any channels and stacked frames before or after."""
+    """An image is a uint8 Box up to 255, at least 8 × 8, with any channels and stacked frames before or after."""
     if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and (space.high == 255).all()):
         return None
     shape = space.shape

@@ -21,7 +21,7 @@ BRIEFLY = {"preset": "tiny", "steps": 120, "collect.prefill": 40, "adapt.updates
 UNSET = {name: value for name, value in os.environ.items() if name not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
 
 
-def test_pictures_are_learned_from(tmp_path):
+def test_images_are_learned_from(tmp_path):
     settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
     run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=5600, explorer="random", **settings)
     policy = run.adapt("env")
@@ -66,7 +66,7 @@ def test_a_gymnasium_environment_is_drawn_in_grey_beside_its_state(tmp_path):
     assert observation["pixels"].min() < 200
 
 
-def test_pictures_need_nothing_set_and_the_exit_is_quiet():
+def test_images_need_nothing_set_and_the_exit_is_quiet():
     needs_renderer()
     script = """
 import worldmodel as wm
@@ -80,29 +80,36 @@ print([env.reset(seed=0)[0].std() > 1 for env in kept], wm.make_env("dmc/quadrup
 @pytest.fixture
 def no_gl(monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(rendering, "_headless", True)
+    monkeypatch.setattr(rendering, "_is_headless", lambda: True)
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
 
 
-def test_with_no_gl_states_work_and_pictures_name_the_package(no_gl, cartpole, tmp_path):
+def test_with_no_gl_states_work_and_images_name_the_package(no_gl, cartpole, tmp_path):
     run = wm.load(cartpole)
     with pytest.raises(wm.UserError, match="libosmesa6"):
         run.adapt("swingup").video()
     with pytest.raises(wm.UserError, match="libosmesa6"):
         wm.explore("dmc/cartpole", out=tmp_path / "run", obs="pixels", **BRIEFLY)
     page = run.report().read_text()
-    assert ("libosmesa6" in page, "Cells reached" in page) == (True, True)
+    assert "libosmesa6" in page
+    assert "Cells reached" in page
 
 
 @pytest.mark.parametrize(
-    ("gpu", "libraries", "chosen"),
-    [(True, "EGL OSMesa", "egl"), (False, "EGL OSMesa", "osmesa"), (False, "EGL", "egl")],
+    ("gpu", "driver", "libraries", "chosen"),
+    [
+        (True, True, "EGL OSMesa", "egl"),
+        (True, False, "EGL OSMesa", "osmesa"),
+        (False, True, "EGL OSMesa", "osmesa"),
+        (False, True, "EGL", "egl"),
+    ],
 )
-def test_the_backend_follows_the_machine(no_gl, monkeypatch, gpu, libraries, chosen):
+def test_the_backend_follows_the_machine(no_gl, monkeypatch, gpu, driver, libraries, chosen):
     monkeypatch.setattr(rendering, "_has_gpu", lambda: gpu)
+    monkeypatch.setattr(rendering, "_egl_starts", lambda: driver)
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: name in libraries)
     assert rendering.backend() == chosen
-    monkeypatch.setattr(rendering, "_headless", False)
+    monkeypatch.setattr(rendering, "_is_headless", lambda: False)
     assert rendering.backend() == "glfw"
 
 

@@ -21,7 +21,7 @@ from worldmodel.exploration.probe import probe
 
 BRIEFLY = {"preset": "tiny", "steps": 120, "collect.prefill": 40, "adapt.updates": 2, "adapt.reward_updates": 4}
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
-choices = st.one_of(
+discrete = st.one_of(
     st.builds(lambda n, start: Discrete(n, start=start), st.integers(1, 15), st.integers(-2, 2)),
     st.builds(
         lambda sizes: MultiDiscrete(sizes, start=[-1] * len(sizes)), st.lists(st.integers(1, 4), min_size=1, max_size=3)
@@ -44,8 +44,8 @@ def nested(leaves):
 
 @settings(max_examples=7, derandomize=True, deadline=None, database=None)
 @given(
-    observations=nested(choices | bounded | images | shapes.map(partial(Box, -np.inf, np.inf))),
-    actions=nested(choices | bounded),
+    observations=nested(discrete | bounded | images | shapes.map(partial(Box, -np.inf, np.inf))),
+    actions=nested(discrete | bounded),
 )
 @example(observations=Box(0, 1, (5, 5, 5)), actions=Discrete(15))
 @example(observations=Discrete(4), actions=Discrete(3, start=-1))
@@ -80,7 +80,7 @@ def values_of(action):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(space=nested(choices | bounded))
+@given(space=nested(discrete | bounded))
 def test_every_action_has_a_flat_form_and_spaces_survive_the_run_folder(space):
     space.seed(0)
     actions, action, spaces = Actions(space), space.sample(), Spaces(space, space)
@@ -89,7 +89,7 @@ def test_every_action_has_a_flat_form_and_spaces_survive_the_run_folder(space):
 
 
 @pytest.mark.parametrize(
-    ("space", "picture"),
+    ("space", "image"),
     [
         (Box(0, 1, (5, 5, 5)), None),
         (Box(0, 255, (7, 7, 3), np.uint8), None),
@@ -99,7 +99,7 @@ def test_every_action_has_a_flat_form_and_spaces_survive_the_run_folder(space):
         (Box(0, 255, (4, 48, 64), np.uint8), (4, 48, 64)),
     ],
 )
-def test_what_is_taken_for_a_picture(space, image):
+def test_what_is_taken_for_an_image(space, image):
     found = Spaces(space, Discrete(2)).images
     assert [(each.channels, each.height, each.width) for each in found] == ([image] if image else [])
 
@@ -129,7 +129,7 @@ def test_discrete_actions_and_termination_are_learned(tmp_path, capfd):
     def hurry(observation, action, next_observation):
         return -1.0
 
-    policies = run.adapt([near(-1), hurry])
+    policies = {"closeness": run.adapt(near(-1)), "hurry": run.adapt(hurry, ending="goal")}
     assert policies["closeness"].evaluate().mean > -6 > -12 > policies["closeness"].random_baseline().mean
     assert policies["hurry"].evaluate().mean > -8 > -14 > policies["hurry"].random_baseline().mean
     assert run.adapt(near(-1), planner="mpc", adapt={"updates": 0}).evaluate(4).mean > -7

@@ -41,11 +41,11 @@ def record(name, repeat, actions=12, seed=0, arrange=None):
 
 
 def record_with(recorder, repeat, actions, seed, arrange=None):
-    recorder._action_repeat = repeat
+    recorder._stepper._action_repeat = repeat
     recorder.reset(seed)
     if arrange:
-        arrange(recorder._simulator.physics)
-        recorder._scene = recorder._simulator.stage.capture()
+        arrange(recorder.env.physics)
+        recorder._trace.begin()
     for action in np.random.default_rng(seed).uniform(-1, 1, (actions, recorder.spaces.action_size)):
         recorder.step(action.astype(np.float32), 0)
     return recorder.so_far()

@@ -9,6 +9,7 @@ import numpy as np
 
 from planners.model_free.base import Random, play
 from tasks.coverage import CellOf, FirstVisits
+from tasks.envs.diagnostics import TV_MAZES
 from tasks.envs.recorder import Recorder
 from tasks.envs.tv_maze import TV
 from tasks.episodes import Episode
@@ -51,7 +52,7 @@ def stats(episodes: Iterable[Episode], env_name: str, cell: CellOf | None = None
         found.returns.append(float(episode.step_rewards.sum()))
         if found.first_success is None and episode.succeeded:
             found.first_success, found.steps_to_success = len(found.returns), int(episode.clock[-1])
-        if env_name.startswith("tv-maze"):
+        if env_name.removeprefix("worldmodel:") in TV_MAZES:
             at_tv.append((episode.cells == TV).all(1))
     found.visits, found.tv_share = visits.clocks(), float(np.concatenate(at_tv).mean()) if at_tv else None
     return found

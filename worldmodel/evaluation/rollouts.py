@@ -13,6 +13,7 @@ from tasks.envs.recorder import Recorder
 from tasks.envs.registry import EnvFactory
 from tasks.envs.vector import VectorEnv
 from tasks.episodes import Episode
+from tasks.spaces.actions import stack_masks
 from worldmodel.progress import progress
 from worldmodel.runs.config import Config
 
@@ -32,16 +33,18 @@ def roll_out(
     if not seeds:
         return EpisodeRollouts([], 0)
     episodes: dict[int, Episode] = {}
-    size, seconds = min(len(seeds), _AT_ONCE), 0.0
+    size, seconds = min(len(seeds), _AT_ONCE, environment.most_open or _AT_ONCE), 0.0
     batch = VectorEnv(partial(Recorder, environment, config.action_repeat or 1, config.collect.episode_limit), size)
     with closing(batch), progress(label, len(seeds)) as report:
         for offset in range(0, len(seeds), size):
             observations = batch.call("reset", dict(enumerate((seed,) for seed in seeds[offset : offset + size])))
+            masks = list(batch.call("action_mask", dict.fromkeys(observations, ())).values())
             state, first = agent.initial(len(observations)), True
             while observations:
                 began = time.perf_counter()
                 seen = torch.as_tensor(np.stack(list(observations.values()))).float().to(agent.model.device)
-                state = agent.step(state, seen, seen.new_full((len(seen),), first), explore)
+                mask = None if (stacked := stack_masks(masks)) is None else torch.as_tensor(stacked, device=seen.device)
+                state = agent.step(state, seen, seen.new_full((len(seen),), first), explore, mask)
                 actions = state.action.cpu().numpy()
                 seconds += time.perf_counter() - began
                 batch.step_async(dict(zip(observations, actions, strict=True)))
@@ -49,6 +52,7 @@ def roll_out(
                 episodes |= {offset + index: each.episode for index, each in outcomes.items() if each.episode}
                 going = [each.episode is None for each in outcomes.values()]
                 observations = {index: each.observation for index, each in outcomes.items() if each.episode is None}
+                masks = [each.mask for each in outcomes.values() if each.episode is None]
                 state, first = AgentState(*(part[going] for part in state)), False
                 report(len(episodes))
     ordered = [episodes[index] for index in range(len(seeds))]

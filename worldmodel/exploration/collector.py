@@ -14,6 +14,7 @@ from tasks.envs.vector import VectorEnv
 from tasks.episodes import Episode
 from tasks.errors import RunError, UserError
 from tasks.seeding import SeedStream, episode_seed
+from tasks.spaces.actions import stack_masks
 from worldmodel.core.nn.cuda_graph import CudaGraph
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.extra_state import bytes_as_tensor
@@ -45,6 +46,8 @@ class Collector:
         self._state = agent.initial(size)
         self._observation = torch.zeros(size, agent.model.spaces.observation_size, device=device)
         self._first = torch.ones(size, device=device)
+        self._mask: Tensor | None = None
+        """[N, A], once an environment has given one."""
         self._choose = CudaGraph(self._act, device)
 
     def open(self, folder: RunFolder, saved: dict[str, Tensor], exact: bool) -> EpisodeLog:
@@ -68,6 +71,7 @@ class Collector:
             self._environments.call("resume", {i: (each, saved[f"snapshot/{i}"].numpy()) for i, each in enumerate(own)})
             for name, tensor in self._carried().items():
                 tensor.copy_(saved[name])
+            self._see_masks(self._environments.call("action_mask"))
         else:
             self._begin(list(range(len(self._env_indices))))
         return self.episode_log
@@ -76,7 +80,7 @@ class Collector:
         config, steps = self._config, self.episode_log.steps
         self._choose()
         if steps < config.collect.prefill:
-            self._state.action.copy_(self._agent.model.actions.uniform(len(self._env_indices)))
+            self._state.action.copy_(self._agent.model.actions.uniform(len(self._env_indices), self._mask))
         self._chosen = self._state.action.cpu().numpy().copy()
         if not (np.isfinite(self._chosen).all() and self._state.latent.isfinite().all()):
             raise RunError(f"Training diverged: the agent's state was not finite at step {steps:,}.")
@@ -87,7 +91,7 @@ class Collector:
 
     def finish_round(self) -> None:
         outcomes, episode_log = self._environments.step_wait(), self.episode_log
-        observation, reward, terminal, steps, _, episodes = zip(*outcomes.values(), strict=True)
+        observation, reward, terminal, steps, _, episodes, masks = zip(*outcomes.values(), strict=True)
         if self._config.task_weight and not np.isfinite(reward).all():
             raise UserError(
                 f"The environment's reward was not finite at step {episode_log.steps:,}, and task_weight uses it."
@@ -100,9 +104,10 @@ class Collector:
             self._observation[:count].clone(), self._state.action[:count].clone(), self._tensor(observations)
         )
         with torch.no_grad():
-            self._agent.planner.watch(fresh, self._first[:count].clone())
+            self._agent.planner.watch(fresh, self._first[:count].clone(), self._state.latent[:count])
         self._observation[:count] = fresh.next_state
         self._first.zero_()
+        self._see_masks(dict(enumerate(masks)))
 
         ended = {index: episode for index, episode in enumerate(episodes) if episode}
         episode_log.rounds += 1
@@ -134,7 +139,7 @@ class Collector:
         return self._state._asdict() | {"observation": self._observation, "first": self._first}
 
     def _act(self) -> None:
-        state = self._agent.step(self._state, self._observation, self._first, explore=True)
+        state = self._agent.step(self._state, self._observation, self._first, explore=True, mask=self._mask)
         for kept, new in zip(self._state, state, strict=True):
             kept.copy_(new)
 
@@ -148,6 +153,16 @@ class Collector:
         self._replay.start(dict(zip(env_indices, observations, strict=True)))
         self._observation[indices] = self._tensor(np.stack(observations))
         self._first[indices] = 1
+        if self._agent.model.spaces.actions.discrete_parts:
+            self._see_masks(self._environments.call("action_mask", dict.fromkeys(indices, ())))
+
+    def _see_masks(self, masks: dict[int, np.ndarray | None]) -> None:
+        stacked = stack_masks(list(masks.values()))
+        if self._mask is None and stacked is not None:
+            self._mask = torch.ones_like(self._state.action, dtype=torch.bool)
+            self._choose = CudaGraph(self._act, self._mask.device)  # a graph captured earlier would not read it
+        if self._mask is not None:
+            self._mask[list(masks)] = True if stacked is None else torch.as_tensor(stacked, device=self._mask.device)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._first.device)

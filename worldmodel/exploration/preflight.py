@@ -17,7 +17,12 @@ from worldmodel.exploration.probe import EnvInfo
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
 
-_BASE_MEMORY, _BYTES_A_BATCH_VALUE = 1_500_000_000, 48
+_BASE_MEMORY, _WORKER_MEMORY, _INSTANCE_MEMORY = 1_500_000_000, 200_000_000, 20_000
+_LOADING = 5
+"""Loading a MuJoCo model takes this many times its size, and a process keeps much of that."""
+_BYTES_A_BATCH_VALUE, _BYTES_A_WEIGHT, _BYTES_AN_ACTIVATION = 48, 64, 24
+"""A weight has gradients, moments, eigenbases and averages, and a checkpoint copies them."""
+_BYTES_A_FILE = 8192
 _CPU_FLOPS, _SECONDS_AN_UPDATE = 40e9, 0.02
 """One laptop core's pace on products of this size, and what else an update costs."""
 
@@ -32,35 +37,95 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     """Upper bounds, as if nothing compressed. What is not there is refused."""
     spaces, repeat, modelled = found.spaces, config.action_repeat or 1, config.learner == "imagination"
     vector = spaces.vector_size * (1 if spaces.binary else 8)
-    action = spaces.pixel_size + 4 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)
+    action = spaces.pixel_size + 5 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)
     episode = min(found.episode_steps or config.collect.episode_limit, config.collect.episode_limit) / repeat
-    under_way = 3 * min(config.collect.envs * episode if modelled else episode, config.steps / repeat) * action
-    rows = config.replay_rows(spaces) * modelled
-    working = modelled * config.train.batch * config.train.length * spaces.observation_size * _BYTES_A_BATCH_VALUE
-    memory = _BASE_MEMORY + under_way + working + rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
-    pixels, free = rows * spaces.pixel_size, (config.compute.memory or _free_memory()) / config.devices
-    device = config.compute.resolve_device()
-    spill = pixels > (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free - memory) / 2 and pixels > 0
-    disk = max(config.steps - steps_done, 0) / repeat * action + under_way + spill * pixels * config.devices
-    needs = ResourceEstimate(int(memory + (not spill) * pixels) * config.devices, int(disk), spill)
+    envs, actions = config.collect.envs if modelled else 1, max(config.steps - steps_done, 0) / repeat
+    under_way = 3 * min(envs * episode, config.steps / repeat) * action
+    workers = min(config.compute.processes(reserved=1, sharers=config.devices), envs) * modelled
+    rows, (weights, activations) = config.replay_rows(spaces) * modelled, _network_sizes(spaces, config)
 
-    place = next(path for path in (folder.path, *folder.path.parents) if path.exists())
-    room = {
-        "memory": (needs.memory, free * config.devices + _BASE_MEMORY),
-        "disk": (disk, shutil.disk_usage(place).free),
+    # By the settings that would lower them.
+    on_host = {
+        "collect.envs": under_way
+        + envs * (_INSTANCE_MEMORY + found.instance_bytes)
+        + workers * _WORKER_MEMORY
+        + (workers + 1) * _LOADING * found.model_bytes
     }
-    if short := [f"only {_bytes(have)} of {name}" for name, (need, have) in room.items() if need > have]:
-        raise UserError(
-            f"This run needs up to {_bytes(needs.memory)} of memory and {_bytes(needs.disk)} of disk, and there is "
-            f"{' and '.join(short)}. Lower --steps, --size, --collect.envs or --collect.capacity."
-        )
+    learning = {name: _BYTES_A_WEIGHT * count for name, count in weights.items()}
+    learning |= {name: _BYTES_AN_ACTIVATION * count for name, count in activations.items()}
+    learning["collect.capacity, steps or size"] = rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
+    device = config.compute.resolve_device()
+    on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or _free_memory()) / config.devices
+    on_host |= {} if on_gpu else learning
+    free_beside = (
+        torch.cuda.mem_get_info(device)[0] - sum(learning.values())
+        if on_gpu
+        else free - _BASE_MEMORY - sum(on_host.values())
+    )
+    pixels = rows * spaces.pixel_size
+    spill = pixels > max(free_beside / 2, 0)
+    memory = (_BASE_MEMORY + sum(on_host.values()) + pixels * (not spill and not on_gpu)) * config.devices
+    checkpoints = 2 * _BYTES_A_WEIGHT * sum(weights.values())
+    disk = actions * action + under_way + spill * pixels * config.devices + checkpoints
+    # Unless the environment is one that never terminates, each action might end an episode, and start a file.
+    files = actions / episode + envs if found.simulator_state and found.environment.origin != "code" else actions
+    needs = ResourceEstimate(int(memory), int(disk + files * (_BYTES_A_FILE + vector + spaces.pixel_size)), spill)
+
+    existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    room = {
+        "memory": (memory, free * config.devices + _BASE_MEMORY, max(on_host, key=on_host.__getitem__)),
+        "GPU memory": (
+            on_gpu * sum(learning.values()),
+            on_gpu * (free_beside + sum(learning.values())),
+            max(learning, key=learning.__getitem__),
+        ),
+        "disk": (disk, shutil.disk_usage(existing).free, "steps or size"),
+    }
+    for name, (need, have, settings) in room.items():
+        if need > have:
+            raise UserError(
+                f"This run needs up to {_bytes(needs.memory)} of memory and {_bytes(disk)} of disk, and there is only "
+                f"{_bytes(have)} of {name}, where {_bytes(need)} is needed. Lower {settings}."
+            )
     return needs
+
+
+def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict[str, int]]:
+    """The weights, and the values that one update keeps for its backward pass, by the settings that decide them.
+
+    They are counted and not built, since building is what must not be tried. A run with no world model fits one later.
+    """
+    model, actor, train, dqn = config.model, config.actor, config.train, config.dqn
+    stochastic, ends = model.stochastic or 48, spaces.vector_size + spaces.action_size
+    latent, images = model.recurrent + stochastic, sum(each.height * each.width for each in spaces.images)
+    width = (model.layers + 2) * model.units + 3 * latent
+    ensemble = model.ensemble_members * (3 * model.ensemble_units + 2 * stochastic)
+    weights = {
+        "model.units, model.layers, model.recurrent or model.stochastic": model.units
+        * (width + 4 * model.units + 4 * latent + 3 * ends)
+        + 3 * latent**2,
+        "model.cnn_depth": len(spaces.images) * 1000 * model.cnn_depth**2,
+        "model.ensemble_members or model.ensemble_units": ensemble * (model.ensemble_units + latent),
+    }
+    of_images = (_BYTES_A_BATCH_VALUE * spaces.observation_size + 8 * images * model.cnn_depth) // _BYTES_AN_ACTIVATION
+    activations = {"train.batch, train.length or size": train.batch * train.length * (2 * width + ensemble + of_images)}
+    if config.learner == "imagination":
+        weights["actor.units"] = 4 * actor.units * (2 * actor.units + latent)
+        activations["actor.starts or actor.horizon"] = (
+            actor.starts * actor.horizon * (width + ensemble + 6 * actor.units)
+        )
+    elif config.learner == "dqn":
+        inputs = spaces.vector_size + min(images, 1024 * len(spaces.images))
+        weights["dqn.units or dqn.heads"] = 2 * dqn.units * (dqn.units + inputs + 2 * dqn.heads * spaces.action_size)
+        row = 2 * inputs + spaces.action_size + dqn.heads + 3
+        activations["dqn.batch or dqn.capacity"] = dqn.batch * (row + 4 * dqn.units) + dqn.capacity * row // 2
+    return weights, activations
 
 
 def summary(name: str, found: EnvInfo, config: Config, needs: ResourceEstimate, steps_done: int) -> str:
     spaces, repeat = found.spaces, config.action_repeat or 1
     seen = [f"{spaces.vector_size} values"] * bool(spaces.vector_size)
-    seen += [f"a picture of {each.height}×{each.width}×{each.channels}" for each in spaces.images]
+    seen += [f"an image of {each.height}×{each.width}×{each.channels}" for each in spaces.images]
     length = f"{found.episode_steps:,} steps at most" if found.episode_steps else "no stated limit"
     if (found.episode_steps or math.inf) > config.collect.episode_limit:
         length += f", cut at {config.collect.episode_limit:,}"
@@ -71,7 +136,7 @@ def summary(name: str, found: EnvInfo, config: Config, needs: ResourceEstimate, 
         f"  actions       {' '.join(str(spaces.action).split())}, each held for {repeat} step{'s' * (repeat > 1)}",
         f"  episodes      {length}; {'resumed exactly' if found.can_snapshot else 'begun anew on resuming'}",
         f"  needs         up to {_bytes(needs.memory)} of memory and {_bytes(needs.disk)} of disk"
-        + needs.spill * "; pictures are replayed from disk",
+        + needs.spill * "; images are replayed from disk",
     ]
     if config.learner == "imagination" and config.compute.resolve_device().type == "cpu":
         seconds = actions * (found.render_seconds + _update_seconds(spaces, config) / config.collect.actions_per_update)

@@ -3,17 +3,27 @@
 import math
 import time
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
-from tasks.envs import registry
-from tasks.envs.dm_env import ControlEnv
-from tasks.envs.registry import EnvFactory
-from tasks.envs.wrappers import Env, Pixels, can_snapshot
-from tasks.errors import UserError, described
-from tasks.physics.simulator import simulator_of
-from tasks.spaces.observations import Spaces
+import gymnasium
+import psutil
 
-LONGEST_VECTOR = 4096
+from tasks.envs import model_file, registry
+from tasks.envs.dm_env import DmEnv
+from tasks.envs.identity import Identity, identify
+from tasks.envs.registry import LONGEST_VECTOR, EnvFactory
+from tasks.envs.stepper import Stepper
+from tasks.envs.wrappers import Env, Pixels, can_snapshot
+from tasks.errors import RunError, UserError
+from tasks.physics.libraries import mujoco
+from tasks.physics.replay import STATE
+from tasks.physics.simulator import Simulator, simulator_of
+from tasks.spaces.observations import Spaces
+from tasks.spaces.serialise import leaves
+
+_RUNNING_STATISTICS = ("obs_rms", "return_rms")
+"""What Gymnasium's normalising wrappers, and the many copies of them, call their statistics."""
 
 
 class EnvInfo(NamedTuple):
@@ -24,47 +34,80 @@ class EnvInfo(NamedTuple):
     can_snapshot: bool
     simulator_state: int
     render_seconds: float
+    environment: EnvFactory
+    """The probed one, with what was learned about it."""
+    identity: Identity | None
+    """None for a built-in environment, whose name says what it is."""
+    instance_bytes: int
+    """The memory that each instance takes."""
+    model_bytes: int
+    """The part of that which is its MuJoCo model."""
 
 
 def probe(environment: EnvFactory) -> EnvInfo:
-    """Make the environment and reset it. It is not stepped."""
+    """Make the environment and reset it. It is not stepped, and only one instance is open at a time."""
+    identity = None if environment.builtin else identify(environment)
+    resident = psutil.Process().memory_info().rss  # by now its modules are imported, which happens only once
     with closing(environment.make()) as env:
-        spaces, simulator = registry.spaces_of(env), simulator_of(env)
-        for size, what in ((spaces.vector_size, "observation"), (spaces.action_size, "action")):
-            if size > LONGEST_VECTOR:
-                raise UserError(
-                    f"{environment.name}'s {what} flattens to {size:,} values, and the limit is {LONGEST_VECTOR:,}. "
-                    "Give pictures as a uint8 Box from 0 to 255, and a large Discrete as a MultiDiscrete."
-                )
-        if not spaces.observation_size:
-            raise UserError(f"{environment.name}'s observation space, {spaces.observation}, is empty.")
-        observation = spaces.flatten(_first_observation(env, environment.name))
-        if problem := spaces.not_finite(observation):
-            raise UserError(f"{environment.name} gave {problem} at step 0 of an episode.")
+        grown = psutil.Process().memory_info().rss - resident if identity else 0
+        stepper, simulator = Stepper(env, environment.name, 1, 1), simulator_of(env)
+        spaces = stepper.spaces
+        _check_sizes(environment.name, spaces)
+        _check_actions(environment.name, spaces, simulator)
+        _check_wrappers(environment.name, env)
+        try:
+            observation = stepper.reset(seed=0)
+        except RunError as error:
+            raise UserError(f"On reset(seed=0), {error}") from error
         if simulator:
-            spaces.angles = [place for place in simulator.angles_in(observation) if not spaces.is_pixel[place]]
+            spaces.angles = [index for index in simulator.angles_in(observation) if not spaces.is_pixel[index]]
         began = time.perf_counter()
         if isinstance(env, Pixels):
             env.show(None)
-        limit = env.unwrapped.step_limit if isinstance(env.unwrapped, ControlEnv) else math.inf
+        limit = env.unwrapped.step_limit if isinstance(env.unwrapped, DmEnv) else math.inf
         limit = (env.spec and env.spec.max_episode_steps) or getattr(env.unwrapped, "horizon", limit)
+        model_bytes = simulator.model.nbuffer if simulator else 0
         return EnvInfo(
             spaces,
             round(limit) if isinstance(limit, int | float) and math.isfinite(limit) else None,
             registry.default_action_repeat(env),
             can_snapshot(env),
-            simulator.state.size if simulator else 0,
+            mujoco.mj_stateSize(simulator.model, STATE) if simulator else 0,
             time.perf_counter() - began,
+            replace(environment, varying=tuple(identity["varying"])) if identity else environment,
+            identity,
+            max(grown, model_bytes + (2 * simulator.data.nbuffer if simulator else 0)),
+            model_bytes,
         )
 
 
-def _first_observation(env: Env, name: str) -> object:
-    try:
-        result = env.reset(seed=0)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{name}'s reset(seed=0) raised {described(error)}") from error
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise UserError(f"{name}'s reset must return (observation, info), as in Gymnasium.")
-    return result[0]
+def _check_sizes(name: str, spaces: Spaces) -> None:
+    for size, what in ((spaces.vector_size, "observation"), (spaces.action_size, "action")):
+        if size > LONGEST_VECTOR:
+            raise UserError(
+                f"{name}'s {what} flattens to {size:,} values, and the limit is {LONGEST_VECTOR:,}. "
+                "Give images as a uint8 Box from 0 to 255, and a large Discrete as a MultiDiscrete."
+            )
+    if not spaces.observation_size:
+        raise UserError(f"{name}'s observation space, {spaces.observation}, is empty.")
+
+
+def _check_actions(name: str, spaces: Spaces, simulator: Simulator | None) -> None:
+    boxes = [leaf for _, leaf in leaves(spaces.action) if isinstance(leaf, gymnasium.spaces.Box)]
+    if simulator and any(((box.low == 0) & (box.high == 0)).any() for box in boxes):
+        try:  # Gymnasium bounds an actuator with no range by 0 and 0
+            model_file.check_ranges(simulator.model)
+        except UserError as error:
+            raise UserError(f"{name}'s action space, {spaces.action}, is stuck at 0, because {error}") from None
+    if not spaces.actions.discrete_parts and all((box.low == box.high).all() for box in boxes):
+        raise UserError(f"{name}'s action space, {spaces.action}, holds only one action. Give it wider bounds.")
+
+
+def _check_wrappers(name: str, env: Env) -> None:
+    while isinstance(env, gymnasium.Wrapper):
+        if any(each in vars(env) for each in _RUNNING_STATISTICS) and getattr(env, "update_running_mean", True):
+            raise UserError(
+                f"{name} is wrapped in {type(env).__name__}, whose statistics start again in each instance, so "
+                "evaluation would see other numbers than exploration did. Remove it: the learner normalises by itself."
+            )
+        env = env.env

@@ -1,10 +1,12 @@
 """A run folder opened for use, with the environment and rewards that go with it."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
-from tasks.envs import dmc, registry
+from tasks.envs import dmc, identity, registry
 from tasks.envs.registry import EnvFactory, Factory
 from tasks.errors import UserError
 from tasks.rewards import base as rewards
@@ -12,8 +14,7 @@ from tasks.rewards.base import Reward, RewardLike
 from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import stored_config
 
-_NAMED_AGAIN = (":", ".xml")
-"""What marks a name that would import a module or read a file. The folder's word alone is never enough for that."""
+_REPLAYED_EPISODES = 2
 
 
 class RunContext:
@@ -26,10 +27,21 @@ class RunContext:
         return rewards.resolve(reward, self.env_name)
 
     def environment(self, reward: Reward | None = None) -> EnvFactory:
-        """Where `reward` is evaluated: its own task, or else the explored environment."""
+        """Where `reward` is learned: its own task, or else the explored environment. Any other is refused."""
         if reward and reward.task:
             return self._resolve(f"{dmc.PREFIX}{dmc.parse(self.env_name)[0]}-{reward.task}")
         return self._explored_environment
+
+    def evaluation_env(self, reward: Reward | None = None) -> tuple[EnvFactory, str | None]:
+        """Where `reward` is evaluated, and that environment's name if it is not the explored one.
+
+        Another environment only needs the same spaces. Telling the two apart may take some steps in it.
+        """
+        if self._env is None or not self._differs_when_stepped:
+            return self.environment(reward), None
+        other = self._given_environment
+        varying = () if other.builtin else tuple(identity.identify(other)["varying"])
+        return replace(other, varying=varying), other.name.removeprefix("mujoco:").removeprefix("python:")
 
     def simulated(self, rewards: list[Reward]) -> EnvFactory | None:
         """The explored environment, if any of these rewards needs its simulator."""
@@ -47,19 +59,63 @@ class RunContext:
         return at or saved.steps
 
     def _resolve(self, env: str | Factory) -> EnvFactory:
-        return registry.resolve(env, self.folder.manifest["env_kwargs"], self.config.view())
+        environment = registry.resolve(env, self.folder.manifest["env_kwargs"], self.config.view())
+        if environment.builtin:
+            return environment
+        # A learner with no world model explored in one instance, whatever collect.envs says.
+        return replace(environment, most_open=self.config.collect.envs if self.config.learner == "imagination" else 1)
 
     @cached_property
-    def _explored_environment(self) -> EnvFactory:
-        if self._env is None and any(mark in self.env_name for mark in _NAMED_AGAIN):
+    def _given_environment(self) -> EnvFactory:
+        """The one that the user named, or else the run's own, if making that runs no code on the folder's word."""
+        if self._env is None and not registry.is_known(self.env_name):
             raise UserError(
                 f"{self.folder.path} explored your own environment, {self.env_name}, and a run folder never "
                 "imports code. Name it again with --env, or env= in Python."
             )
         environment = self._resolve(self._env or self.env_name)
-        if environment.name != self.env_name and ":" not in self.env_name + environment.name:
-            raise UserError(f"{self.folder.path} explored {self.env_name}, not {environment.name}.")
         with closing(environment.make()) as env:
             if registry.spaces_of(env) != self.folder.spaces:
                 raise UserError(f"{environment.name} has other spaces than those that {self.folder.path} explored.")
         return environment
+
+    @cached_property
+    def _explored_environment(self) -> EnvFactory:
+        environment = self._given_environment
+        if found := env_differences(self.folder, environment, replay=False):
+            raise UserError(
+                f"{environment.name} is not the environment that {self.folder.path} explored: {'; '.join(found)}. "
+                "Give the explored one, or explore this one into a new folder. Only evaluation can use another."
+            )
+        stored = self.folder.manifest.get("env_identity")
+        return replace(environment, name=self.env_name, varying=tuple(stored["varying"] if stored else ()))
+
+    @cached_property
+    def _differs_when_stepped(self) -> bool:
+        return bool(env_differences(self.folder, self._given_environment, replay=True))
+
+
+def env_differences(folder: RunFolder, environment: EnvFactory, replay: bool) -> list[str]:
+    """What shows that `environment`, which has the run's spaces, is not the explored one.
+
+    It is reset, and with `replay` it also takes the first stored actions again.
+    """
+    name, stored = folder.manifest["env"], folder.manifest.get("env_identity")
+    if registry.is_known(name):
+        explored = registry.resolve(name, folder.manifest["env_kwargs"])
+        if name != environment.name and registry.is_known(environment.name):
+            return [f"the run explored {name}"]
+        if explored.builtin and environment.builtin:
+            return []
+        stored = identity.identify(explored) if explored.builtin else stored
+    if stored and (found := identity.differences(environment, stored)):
+        return found
+    from_states = not stored and environment.origin == "model file" and name.startswith("mujoco:")
+    if not (replay or from_states):
+        return []
+    # Only an instance's first episode is sure not to depend on earlier ones.
+    early = islice(folder.episodes().read(), 1 if from_states else 2 * _REPLAYED_EPISODES)
+    episodes = [each for each in early if from_states or not (each.began or each.restored)][:_REPLAYED_EPISODES]
+    if from_states:  # format 1 drew other start states, so its actions would lead elsewhere
+        return identity.restored_differences(environment, episodes[0]) if episodes else []
+    return identity.replay_differences(environment, episodes)

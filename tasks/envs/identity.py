@@ -1,0 +1,178 @@
+"""Telling environments apart by what they do: by their model, their resets, and their answers to stored actions.
+
+A difference counts only if the environment repeats it, so one that is random is never taken for another.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, TypedDict
+
+import numpy as np
+
+from tasks.envs.dm_env import ControlEnv, DmEnv
+from tasks.envs.registry import EnvFactory, spaces_of
+from tasks.envs.stepper import Stepper
+from tasks.episodes import Episode
+from tasks.errors import RunError, UserError
+from tasks.physics.replay import Replayer
+from tasks.physics.scene import SceneState, checksum, mechanics
+from tasks.physics.simulator import simulator_of
+
+_SEEDS, _REPEATS, _REPLAYED_STEPS = (0, 1), 3, 200
+_ROUNDING = 1e-6
+_MODEL, _RESET = "the MuJoCo model's ", "the first observation with seed "
+
+
+class Identity(TypedDict):
+    """As the run's manifest holds it."""
+
+    checksums: dict[str, float]
+    """Of what two instances agreed on, by a description of it."""
+    varying: list[str]
+    """The arrays of the MuJoCo model that those instances loaded differently."""
+
+
+def identify(environment: EnvFactory) -> Identity:
+    """From two instances, one after the other. They are reset, and never stepped."""
+    (one, one_model), (other, other_model) = _look(environment), _look(environment)
+    return {
+        "checksums": {name: value for name, value in one.items() if _close(value, other.get(name))},
+        "varying": [name for name, value in one_model.items() if value != other_model.get(name, value)],
+    }
+
+
+def differences(environment: EnvFactory, identity: Identity) -> list[str]:
+    """What shows, with no step taken, that `environment` is not the identified one."""
+    first, stored = _look(environment)[0], identity["checksums"]
+    names = [name for name, value in first.items() if name in stored and not _close(value, stored[name])]
+    for _ in range(_REPEATS if names else 0):
+        again = _look(environment)[0]
+        names = [name for name in names if _close(first[name], again.get(name))]
+    arrays = [name.removeprefix(_MODEL) for name in names if name.startswith(_MODEL)]
+    found = [f"the MuJoCo model differs in {', '.join(arrays)}"] if arrays else []
+    found += [f"{name} differs" for name in names if not name.startswith((_MODEL, _RESET))]
+    return found or ["the first observation after a reset differs" for _ in names[:1]]
+
+
+def replay_differences(environment: EnvFactory, episodes: Sequence[Episode]) -> list[str]:
+    """What shows, on taking the actions of a run's first episodes again, that `environment` is not theirs."""
+    first = _replay(environment, episodes)
+    pairs = ((one, other) for one, other in zip(first, _stored(episodes), strict=False) if not _same(one, other))
+    if not (pair := next(pairs, None)):
+        return []
+    (step, name, here), (_, stored_name, there) = pair
+    # Another machine rounds differently, and a chaotic system soon makes that large. So the first difference decides.
+    if name == stored_name and np.allclose(here, there, _ROUNDING, _ROUNDING, equal_nan=True):
+        return []
+    for _ in range(_REPEATS):
+        again = _replay(environment, episodes)
+        if len(again) != len(first) or not all(map(_same, first, again)):
+            return []
+    if name != stored_name:
+        return [f"a stored episode now ends, or its action is refused, after step {step}"]
+    index = int(np.nan_to_num(abs(here - there), nan=np.inf).argmax())
+    name = episodes[0].spaces.name_of(int(np.flatnonzero(~episodes[0].spaces.is_pixel)[index])) if name == "" else name
+    return [f"after step {step} of a stored episode, {name} was {there[index]:.6g} and is now {here[index]:.6g}"]
+
+
+def restored_differences(environment: EnvFactory, episode: Episode) -> list[str]:
+    """For a model file whose run stored no identity: its stored states must lead to its stored observations."""
+    with closing(environment.bare()) as env:
+        assert isinstance(env, ControlEnv)
+        spaces, skipped = spaces_of(env), environment.view.noise
+        for step, restore in zip(
+            range(1, _REPLAYED_STEPS), Replayer(env.mujoco_simulator).steps(episode, {}), strict=False
+        ):
+            restore()
+            stored = episode.step_observations[step]
+            if len(stored) > skipped and not np.allclose(
+                spaces.flatten(env.observe()), stored[: len(stored) - skipped], 1e-5, 1e-7
+            ):
+                return [f"the MuJoCo model no longer gives step {step} of a stored episode"]
+    return []
+
+
+def _look(environment: EnvFactory) -> tuple[dict[str, float], dict[str, int]]:
+    """A new instance's checksums, and a hash of each array of its model."""
+    with closing(environment.bare()) as env:
+        inner, simulator, hashes = env.unwrapped, simulator_of(env), {}
+        period = inner.control_period if isinstance(inner, DmEnv) else simulator and getattr(inner, "dt", None)
+        found = {"the kind of simulator": float(bool(simulator))}
+        if isinstance(period, float):
+            found["the control period"] = period
+        if simulator:
+            found |= {_MODEL + name: value for name, value in mechanics(simulator.model).items()}
+            scenes = SceneState(simulator.model)
+            hashes = {name: hash(value.tobytes()) for name, value in scenes.fields.arrays.items()} | scenes.asset_sums()
+        # A model file's starts are ours to change, and follow from its model.
+        for seed in _SEEDS if environment.origin != "model file" else ():
+            with suppress(Exception):  # whatever next uses the environment reports it
+                found[f"{_RESET}{seed}"] = checksum(np.concatenate([[0], *_numbers(env.reset(seed=seed)[0])]))
+        return found, hashes
+
+
+def _numbers(observation: Any) -> Iterator[np.ndarray]:
+    """All but text and images, which vary with the renderer."""
+    if isinstance(observation, Mapping | tuple):
+        for part in (
+            [observation[key] for key in sorted(observation)] if isinstance(observation, Mapping) else observation
+        ):
+            yield from _numbers(part)
+    elif (array := np.asarray(observation)).dtype.kind in "biuf" and not (array.dtype == np.uint8 and array.ndim > 1):
+        yield array.ravel()
+
+
+_Fact = tuple[int, str, np.ndarray]
+"""A step's number, what was seen there (no name for the observation's vector), and its values."""
+
+
+def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> list[_Fact]:
+    """Each episode in a new instance, as it was the first of its own."""
+    facts: list[_Fact] = []
+    for episode in episodes:
+        with closing(environment.make()) as env:
+            stepper = Stepper(env, environment.name, 1, _REPLAYED_STEPS)
+            vector = stepper.spaces.split(stepper.reset(episode.seed))[0]
+            facts.append((0, "", vector.astype(float)))
+            for step, turn in enumerate(_turns(episode), 1):
+                try:
+                    ((flat, reward),) = stepper.hold(episode.unit_actions[turn])
+                except (UserError, RunError):  # a random environment may mask the stored action
+                    return [*facts, (step - 1, "the end", np.empty(0))]
+                vector, pixels = stepper.spaces.split(flat)
+                facts += _facts(
+                    step, vector, reward, stepper.terminated, pixels if step == episode.ends[turn] else None
+                )
+                if stepper.ended and step < min(episode.steps, _REPLAYED_STEPS):
+                    return [*facts, (step, "the end", np.empty(0))]
+    return facts
+
+
+def _stored(episodes: Sequence[Episode]) -> Iterator[_Fact]:
+    for episode in episodes:
+        yield 0, "", episode.step_observations[0].astype(float)
+        for step, turn in enumerate(_turns(episode), 1):
+            pixels = episode.frames[turn + 1] if step == episode.ends[turn] else None
+            terminated = episode.terminated and step == episode.steps
+            yield from _facts(step, episode.step_observations[step], episode.step_rewards[step - 1], terminated, pixels)
+
+
+def _facts(step: int, vector: np.ndarray, reward: float, terminated: bool, pixels: np.ndarray | None) -> list[_Fact]:
+    facts = [(step, "", vector.astype(float)), (step, "the reward", np.array([reward]))]
+    facts.append((step, "terminated", np.array([float(terminated)])))
+    return facts + ([(step, "a pixel", pixels.astype(float))] if pixels is not None and pixels.size else [])
+
+
+def _turns(episode: Episode) -> np.ndarray:
+    return episode.action_of_step[:_REPLAYED_STEPS]
+
+
+def _same(one: _Fact, other: _Fact) -> bool:
+    if one[1] == other[1] == "a pixel":  # renderers differ a little
+        return bool(abs(one[2] - other[2]).mean() < 4)
+    return one[:2] == other[:2] and np.array_equal(one[2], other[2], equal_nan=True)
+
+
+def _close(one: float, other: float | None) -> bool:
+    return other is not None and math.isclose(one, other, rel_tol=_ROUNDING / 10, abs_tol=1e-12)

@@ -1,0 +1,160 @@
+"""Putting a simulator back as it was at the end of a stored step.
+
+A step's snapshot is the state before its last physics sub-step. Running that sub-step again gives contact forces,
+touch sensors and body positions as the live simulator held them, which a forward pass from the end state would not.
+Patches hold whatever else happened, and docs/runs.md lists their names.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from enum import IntFlag
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tasks.episodes import Episode
+from tasks.errors import UserError
+from tasks.physics.libraries import mujoco
+from tasks.physics.scene import SceneState, mechanics, write
+from tasks.physics.simulator import Simulator, new_physics, no_callbacks
+
+STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+Changes = dict[str, tuple[np.ndarray, np.ndarray]]
+"""For each of MuJoCo's arrays, flat indices and their values."""
+USE_TRANSITIONS = "Write the reward as a function of (observation, action, next_observation)."
+_OF_CONTACTS = ("contact", "ncon", "nefc", "efc_", "ptr")
+"""The members of dm_control's `MjData` that lead to the list of contacts."""
+
+
+class Recipe(IntFlag):
+    """The MuJoCo calls that lead from a snapshot to the end of its step, in the order in which they are made."""
+
+    STEP = 1
+    KINEMATICS = 2
+    STEP1 = 4
+    FORWARD = 8
+    BODY_FORCES = 16
+
+
+_CALLS = {
+    Recipe.KINEMATICS: mujoco.mj_kinematics,
+    Recipe.STEP1: mujoco.mj_step1,
+    Recipe.FORWARD: mujoco.mj_forward,
+    Recipe.BODY_FORCES: mujoco.mj_rnePostConstraint,
+}
+DM_CONTROL, GYMNASIUM = Recipe.STEP | Recipe.STEP1, Recipe.STEP | Recipe.BODY_FORCES
+
+
+def usual_recipe(simulator: Simulator) -> Recipe:
+    return GYMNASIUM if simulator.physics is None else DM_CONTROL
+
+
+def replay_step(data: Any, snapshot: np.ndarray, recipe: int, edit: Callable[[], None] | None = None) -> None:
+    """`edit` changes the state after the sub-step, and before anything is derived from it."""
+    model, recipe = data.model, int(recipe)
+    mujoco.mj_resetData(model, data)  # what the recipe does not compute must not be left over from another step
+    mujoco.mj_setState(model, data, snapshot, STATE)
+    if recipe & Recipe.STEP.value:
+        mujoco.mj_step(model, data)
+    if edit:
+        edit()
+    for flag, call in _CALLS.items():
+        if recipe & flag.value:
+            call(model, data)
+
+
+def apply(struct: Any, changes: Changes) -> None:
+    for name, (indices, values) in changes.items():
+        write(struct, name, indices, values)
+
+
+class Replayer:
+    """Takes over the model and the `Physics` of an environment that is not used again."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.physics, self._usual = simulator.physics or new_physics(simulator.model), usual_recipe(simulator)
+        self._wrapped, self._data = self.physics.data, self.physics.data.ptr
+        self._classes = type(self.physics), type(self._wrapped)
+        self.scene = SceneState(self._data.model)
+
+    def steps(self, episode: Episode, constants: Changes) -> Iterator[Callable[[], None]]:
+        """For each step, a function that puts `physics` as it was after that step, whatever was done to it since.
+
+        `constants` replace entries of the episode's scene.
+        """
+        self._begin(episode)
+        model, fields, recipe = self._data.model, self.scene.fields, int(self._usual)
+        apply(model, constants)
+        patches, reading = _by_step(episode), fields.read()
+        silence = no_callbacks if episode.patches else nullcontext  # format 1 was recorded with them in place
+
+        def restore(snapshot: np.ndarray, recipe: int, own: dict[str, Changes], reading: bytes) -> None:
+            fields.revert(reading)
+            with silence():
+                replay_step(self._data, snapshot, recipe, partial(apply, self._data, own["edit"]))
+            apply(self._data, own["data"])
+
+        for step, snapshot in enumerate(episode.snapshots):
+            own = patches.get(step) or defaultdict(dict)
+            if "recipe" in own:
+                recipe = int(own["recipe"][""][1][0])
+            if "model" in own:
+                fields.revert(reading)
+                apply(model, own["model"])
+                reading = fields.read()
+            yield partial(restore, snapshot, recipe, own, reading)
+
+    def close(self) -> None:
+        self.physics.__class__, self._wrapped.__class__ = self._classes
+        self.scene.restore({})
+
+    def _begin(self, episode: Episode) -> None:
+        unknown = [name.removeprefix("unknown/") for name in episode.patches if name.startswith("unknown/")]
+        if "model" in unknown:
+            raise UserError(
+                "The environment replaced its MuJoCo model by one of another size, or changed a mesh or texture within "
+                f"an episode, so its simulator cannot be restored. {USE_TRANSITIONS}"
+            )
+        if episode.steps and not (episode.patches or episode.snapshots.any()):
+            raise UserError(f"This run stored no simulator states. Explore again. Or: {USE_TRANSITIONS}")
+        if episode.steps and episode.snapshots.shape[1] != mujoco.mj_stateSize(self._data.model, STATE):
+            raise UserError("The stored simulator states do not fit the environment, or the installed MuJoCo.")
+        self.close()
+        self.physics._data = self._wrapped  # closing the environment may have freed it
+        self.scene.restore(episode.scene)
+        if "checksum" in episode.patches:
+            restored = sum(mechanics(self._data.model).values())
+            if not np.isclose(restored, episode.patches["checksum"][0, 2], rtol=1e-9, atol=0):
+                raise UserError(
+                    "The environment's MuJoCo model is not the one that this episode ran in. If the environment draws "
+                    f"its model at random, do that in reset. Or: {USE_TRANSITIONS}"
+                )
+        _forbid(self.physics, [name.removeprefix("physics.") for name in unknown if name.startswith("physics.")])
+        if "contacts" in unknown:
+            _forbid(self._wrapped, [name for name in dir(self._wrapped) if name.startswith(_OF_CONTACTS)], "data.")
+
+
+def _by_step(episode: Episode) -> dict[int, dict[str, Changes]]:
+    """Each step's patches, by the two parts of their names."""
+    steps: dict[int, dict[str, Changes]] = defaultdict(lambda: defaultdict(dict))
+    for name, rows in episode.patches.items():
+        kind, _, field = name.partition("/")
+        for part in np.split(rows, np.flatnonzero(np.diff(rows[:, 0])) + 1):
+            steps[int(part[0, 0])][kind][field] = part[:, 1].astype(int), part[:, 2]
+    return steps
+
+
+def _forbid(instance: Any, names: list[str], prefix: str = "") -> None:
+    """Make reading these members an error, so that only the rewards which depend on them are refused."""
+
+    def refuse(name: str, _: Any) -> NoReturn:
+        raise UserError(
+            f"physics.{prefix}{name} cannot be restored as the live environment held it. Keep such values in MuJoCo's "
+            f"model or data, and change them before the physics steps. Or: {USE_TRANSITIONS}"
+        )
+
+    if names:
+        members = {name: property(partial(refuse, name)) for name in names}
+        instance.__class__ = type.__new__(type(type(instance)), type(instance).__name__, (type(instance),), members)
