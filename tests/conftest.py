@@ -7,10 +7,10 @@ import torch
 import worldmodel as wm
 from tasks.physics import rendering
 from tests.environments import Slider
-from worldmodel.tracking import backend, background
+from worldmodel.tracking import background
 
 torch.set_num_threads(1)
-backend.import_mlflow()  # which turns its telemetry off
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # for the tests' own calls to MLflow
 
 
 def needs(found, what):

@@ -1,9 +1,9 @@
 """Explore once, solve later: reward-free exploration with a world model, and zero-shot adaptation."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
+from worldmodel import process
 from worldmodel.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
@@ -41,9 +41,12 @@ __all__ = [
     "tolerance",
 ]
 
-# Read when torch loads. By default its idle threads spin for so long that, beside any other busy
-# process, training is ten times slower.
-os.environ.setdefault("GOMP_SPINCOUNT", "300")
+with process.importing():
+    import gymnasium
+
+gymnasium.register("worldmodel/Chain-v0", "tasks.envs.chain:Chain")
+gymnasium.register("worldmodel/TrapChain-v0", "tasks.envs.chain:Chain", kwargs={"traps": True})
+gymnasium.register("worldmodel/TvMaze-v0", "tasks.envs.tv_maze:TvMaze")
 
 # Imported on first use, so that `worldmodel --help` does not wait for torch.
 _HOMES = {
@@ -70,8 +73,9 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'worldmodel' has no attribute {name!r}")
     check_not_shadowed()
-    # Kept, because rewards call `wm.tolerance` at every step.
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    with process.importing():
+        # The value is kept, because rewards call `wm.tolerance` at every step.
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]
 
 

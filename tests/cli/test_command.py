@@ -57,6 +57,17 @@ def test_adapt_evaluate_info_and_list(command, cartpole):
     assert "Adapt to it first" in command("evaluate cartpole --reward tasks.py:park", status=2)
 
 
+@pytest.mark.usefixtures("untracked")
+def test_evaluate_keeps_two_rewards_of_one_name_and_says_that_their_policies_are_old(command, cartpole, tmp_path):
+    for name, sign in (("a", ""), ("b", "-")):
+        (tmp_path / f"{name}.py").write_text(f"def goal(physics): return {sign}(9 + physics.cart_position())")
+        command(f"adapt cartpole --reward {name}.py:goal --at 1000 --episodes 0 --adapt.updates 1")
+    line = "evaluate cartpole --reward a.py:goal b.py:goal --episodes 1"
+    results = command(f"{line} --json")["rewards"]
+    assert results["goal"]["mean"] > 0 > results["goal#2"]["mean"]
+    assert "from 1,000 of the run's 2,000 steps" in command(line)
+
+
 def test_demo(command, monkeypatch):
     monkeypatch.setattr(filming, "_MOST_FRAMES", 3)
     shown = command("demo --preset tiny --steps 1000 --episodes 1")
@@ -77,12 +88,12 @@ def test_demo(command, monkeypatch):
         ("explore dmc/walker --out new --steps -5", "steps cannot be"),
         ("explore dmc/walker --out new --config none.yaml", "none.yaml"),
         ("explore dmc/walker --out new --explorer random --task-weight 1", "cannot follow a reward"),
-        ("explore dmc/walker --out new --explorer dqn", "These work here: disagreement, random, simhash"),
+        ("explore dmc/walker --out new --explorer dqn", "These work here: disagreement, "),
         ("explore dmc/walker --out new --explorer count", "needs countable observations"),
         ("explore CartPole-v1 --out new --explorer go-explore", "needs snapshots"),
         ("explore chain-5 --out new --explorer rnd --learner tabular", "It has: dqn, imagination"),
         ("explore dmc/walker --out new --explorer tasks.py:park", "subclass of worldmodel.Objective"),
-        ("explore dmc/walker --out new --explorer rnd --devices 2", "disagreement or random"),
+        ("explore dmc/walker --out new --explorer rnd --devices 2", "disagreement or plan2explore or random"),
         ("explore dmc/walker --out new --nodes 2", "MASTER_ADDR"),
         ("explore dmc/walker --out new --obs pixels --camera top", "side, back"),
         ("explore dmc/walker --out new --obs pixels --size 4", "from 8 to 1024"),
@@ -128,5 +139,7 @@ def test_the_printed_config_reads_back(command, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, worldmodel.cli; worldmodel.cli.parser.build(); print({'torch', 'numpy'} & sys.modules.keys())"
+    script = (
+        "import sys, worldmodel.cli; worldmodel.cli.parser.build(); print({'torch', 'mujoco'} & sys.modules.keys())"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

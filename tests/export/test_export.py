@@ -1,8 +1,13 @@
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from functools import partial
+from pathlib import Path
 
+import gymnasium
 import minari
 import mlflow
 import numpy as np
@@ -59,7 +64,8 @@ def test_minari_reads_the_export_and_a_model_is_fitted_to_it(slider, tmp_path, m
         np.testing.assert_equal(
             (theirs.observations, theirs.actions, theirs.rewards), (ours.observations, ours.actions, rewards)
         )
-        assert (theirs.truncations.nonzero()[0].tolist(), theirs.terminations.any()) == ([19], False)
+        assert theirs.truncations.nonzero()[0].tolist() == [19]
+        assert not theirs.terminations.any()
 
     run = wm.import_minari(
         "slider-v0", out=tmp_path / "run", preset="tiny", adapt={"updates": 150, "reward_updates": 200}
@@ -85,3 +91,65 @@ def test_an_export_replaces_only_an_earlier_one(cartpole, tmp_path):
     (tmp_path / "b-v0/thesis.tex").touch()
     with pytest.raises(wm.UserError, match="not an earlier export"):
         run.export_minari(tmp_path / "b-v0")
+    (tmp_path / "a-v0/data/notes.txt").touch()
+    with pytest.raises(wm.UserError, match=r"holds data/notes\.txt"):
+        run.export_minari(tmp_path / "a-v0")
+
+
+@pytest.fixture
+def stored(tmp_path, untracked):
+    """A small run with a policy, in a folder whose name a URI would read otherwise."""
+    return wm.load(shutil.copytree(Path(__file__).parents[1] / "frozen/format-1", tmp_path / "100%41/run"))
+
+
+@pytest.mark.parametrize("name", ["run.json", "mine.pt2", "mine", "episodes", "mine.gif"])
+def test_no_export_replaces_a_file_of_anything_else(stored, name):
+    if not (path := stored.path / name).exists():
+        path.write_text("mine")
+    before = path.is_file() and path.read_bytes()
+    for export in (stored.policy().export, wm.Video(b"GIF89a").save):
+        with pytest.raises(wm.UserError, match=name):
+            export(path)
+    assert before == (path.is_file() and path.read_bytes())
+
+
+def test_a_name_that_promises_another_format_is_refused(stored, tmp_path):
+    with pytest.raises(wm.UserError, match=r"\.pt2"):
+        stored.policy().export(tmp_path / "policy.onnx")
+    video = wm.Video.of([np.zeros((4, 4, 3), np.uint8)] * 2)
+    assert video.save(tmp_path / "a.gif").path == video.save(tmp_path / "a.gif").path
+    with pytest.raises(wm.UserError, match=r"\.gif"):
+        video.save(tmp_path / "a.mp4")
+
+
+def test_exports_hold_no_path_of_this_machine_and_replace_their_own_kind(stored):
+    policy = stored.policy()
+    program, folder = policy.export(), policy.export_mlflow()[0]
+    with zipfile.ZipFile(program) as archive:
+        contents = [archive.read(name) for name in archive.namelist()]
+    contents += [file.read_bytes() for file in folder.iterdir() if file.is_file()]
+    for place in (Path(wm.__file__).parents[1], sys.prefix, tempfile.gettempdir()):
+        assert not [content[:80] for content in contents if f"{place}/".encode() in content]
+    (folder / "thesis.tex").touch()
+    with pytest.raises(wm.UserError, match=r"thesis\.tex"):
+        policy.export_mlflow()
+
+
+def test_a_dataset_without_spaces_makes_no_environment(stored, tmp_path, monkeypatch):
+    file = stored.export_minari(tmp_path / "a-v0") / "data/metadata.json"
+    metadata = json.loads(file.read_text()) | {"env_spec": gymnasium.spec("Pendulum-v1").to_json()}
+    del metadata["action_space"]
+    file.write_text(json.dumps(metadata))
+    monkeypatch.setattr(gymnasium, "make", pytest.fail)
+    with pytest.raises(wm.UserError, match="does not state its action_space"):
+        wm.import_minari(tmp_path / "a-v0", out=tmp_path / "new")
+
+
+def test_an_imported_run_that_lost_its_checkpoint_keeps_its_episodes(stored, tmp_path):
+    settings = {"out": tmp_path / "new", "preset": "tiny", "adapt.reward_updates": 1}
+    run = wm.import_minari(dataset := stored.export_minari(), **settings)
+    assert wm.import_minari(dataset, out=run.path).info() == run.info()
+    (run.path / "checkpoints/latest.safetensors").unlink()
+    with pytest.raises(wm.UserError, match=r"latest\.safetensors is missing"):
+        wm.import_minari(dataset, **settings)
+    assert list(run.path.glob("episodes/*"))

@@ -46,7 +46,7 @@ def test_a_frozen_run_opens_whole_and_gives_its_returns_again(frozen):
 def test_a_frozen_run_adapts_and_resumes_with_the_settings_that_it_began_with(frozen, monkeypatch):
     path, expected = frozen
     manifest = RunFolder(path).manifest
-    monkeypatch.setitem(presets.PRESETS, manifest["preset"], {"model.units": 7, "collect.envs": 5})
+    monkeypatch.delitem(presets.PRESETS, manifest["preset"])
     monkeypatch.setitem(presets.PRESETS, presets.default_preset(), {"model.units": 5, "collect.envs": 3})
     compute, budget = {"compile": False, "workers": 0}, manifest["config"]["steps"] + 16
     at = next(iter(expected["info"]["kept_steps"]), None)

@@ -74,7 +74,8 @@ def test_the_command_from_a_wheel(project, tmp_path):
     assert json.loads(result)["rewards"]["park"]["mean"] < 0
 
     shadowed = subprocess.run([sys.executable, "-m", "worldmodel", "list"], capture_output=True, text=True, **options)
-    assert (shadowed.returncode, str(home / "tasks.py") in shadowed.stderr) == (2, True)
+    assert shadowed.returncode == 2
+    assert str(home / "tasks.py") in shadowed.stderr
 
 
 def test_an_unguarded_script_from_a_git_url(project, tmp_path):

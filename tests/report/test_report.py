@@ -49,11 +49,9 @@ def test_the_page_has_its_parts_in_order_and_is_logged(reported):
     page = path.read_text()
     headings = [heading.split()[0] for heading in re.findall("<h2>(.*?)</h2>", page)]
     assert headings == ["Returns", "Coverage", "Return", "Disagreement", "Open-loop", "Where"]
-    assert (page.count("data:image/gif"), page.count("data:image/png"), "a random policy reached" in page) == (
-        2,
-        5,
-        True,
-    )
+    assert page.count("data:image/gif") == 2
+    assert page.count("data:image/png") == 5
+    assert "a random policy reached" in page
     assert not re.search("<script|<b>run|<img src=x|https?://", page)
     assert "report.html" in [each.path for each in MlflowClient().list_artifacts(run.info()["mlflow"]["run_id"])]
     assert "<b>run" not in run._repr_html_()
@@ -69,7 +67,10 @@ def test_in_chromium_everything_loads_and_names_stay_text(reported, tmp_path):
     command += ["--enable-logging=stderr", "--dump-dom", (tmp_path / "page.html").as_uri()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", done.stdout)[1]))
-    assert (seen["faults"], len(seen["widths"]), all(seen["widths"]), "CONSOLE" in done.stderr) == ([], 7, True, False)
+    assert seen["faults"] == []
+    assert len(seen["widths"]) == 7
+    assert 0 not in seen["widths"]
+    assert "CONSOLE" not in done.stderr
     assert seen["names"] == [f"a{ODD}", "balance"]
 
 
@@ -77,7 +78,8 @@ def test_evaluate_saves_a_video(reported, capsys, monkeypatch):
     monkeypatch.setattr(filming, "_MOST_FRAMES", 30)
     assert main(["evaluate", str(reported[0].path), "--reward", "balance", "--episodes", "1", "--video", "--json"]) == 0
     with Image.open(json.loads(capsys.readouterr().out)["rewards"]["balance"]["video"]) as video:
-        assert (video.size, video.n_frames > 5) == ((240, 180), True)
+        assert video.size == (240, 180)
+        assert video.n_frames > 5
 
 
 def test_a_run_of_ones_own_pictures_is_reported_without_its_environment(tmp_path, capsys):

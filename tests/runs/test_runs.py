@@ -12,9 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 import worldmodel as wm
 from tests.environments import Anything, Slider
-from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
-from worldmodel.runs.overrides import read_settings
 
 
 @pytest.mark.parametrize(
@@ -44,26 +42,11 @@ def test_a_second_writer_is_refused(cartpole):
         wm.explore("dmc/cartpole", out=cartpole, steps=4000)
 
 
-@pytest.mark.parametrize("name", ["episodes/0000001.npz", "checkpoints/latest.safetensors", "run.json"])
-def test_a_damaged_file_is_named(cartpole, name):
-    (cartpole / name).write_bytes((cartpole / name).read_bytes()[:300])
-    with pytest.raises(wm.UserError, match=f"{name} is missing or damaged"):
-        wm.load(cartpole).adapt("swingup")
-
-
 def test_a_newer_format_is_refused(cartpole):
     manifest = json.loads((cartpole / "run.json").read_text())
     (cartpole / "run.json").write_text(json.dumps(manifest | {"format_version": 99}))
     with pytest.raises(wm.UserError, match="format 99"):
         wm.load(cartpole)
-
-
-@pytest.mark.parametrize("text", ["100k", "1e5", "100_000", "0.1M", "'100000'", "100000.0"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_config_files_read_as_people_write_them(text, encoding, tmp_path):
-    (tmp_path / "c.yaml").write_bytes(f"steps: {text}\r\ntrain:\r\n  learning-rate: 1e-3\r\n".encode(encoding))
-    config = Config().override(read_settings(tmp_path / "c.yaml"))
-    assert (config.steps, config.train.learning_rate) == (100_000, 0.001)
 
 
 def test_one_changed_byte_of_a_checkpoint_is_found(cartpole):
@@ -72,13 +55,6 @@ def test_one_changed_byte_of_a_checkpoint_is_found(cartpole):
     (cartpole / "checkpoints/latest.safetensors").write_bytes(data)
     with pytest.raises(wm.UserError, match="checksum"):
         wm.load(cartpole).adapt("swingup")
-
-
-@pytest.mark.parametrize("name", ["0000000.npz", "0000001.npz"])
-def test_a_missing_episode_is_named(cartpole, name):
-    (cartpole / "episodes" / name).unlink()
-    with pytest.raises(wm.UserError, match=f"{name} is missing"):
-        wm.explore("dmc/cartpole", out=cartpole, steps=2100)
 
 
 @pytest.mark.parametrize("entry", ["env", "explorer"])

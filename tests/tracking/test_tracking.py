@@ -1,18 +1,23 @@
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
 import worldmodel as wm
 from tests.environments import Slider
-from worldmodel.runs.folder import RunFolder
+from worldmodel.cli import main
+from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.folder import RunFolder, mlflow_location
 from worldmodel.tracking import background
 from worldmodel.tracking.backend import without_credentials
 
@@ -41,7 +46,6 @@ def test_mlflow_holds_the_exploration_and_its_adaptations(cartpole, tmp_path):
     assert child.data.metrics["return/actor"] == evaluation.mean
     MlflowClient().download_artifacts(child.info.run_id, "reward.py", tmp_path)
     assert "# <b>" in (tmp_path / "reward.py").read_text()
-    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
 
 def test_a_moved_run_is_mirrored_into_the_store_beside_it(cartpole, tmp_path, monkeypatch):
@@ -53,6 +57,70 @@ def test_a_moved_run_is_mirrored_into_the_store_beside_it(cartpole, tmp_path, mo
     parent = there.get_run(location["run_id"]).data.tags["mlflow.parentRunId"]
     assert [point.step for point in there.get_metric_history(parent, "updates")][-1] == 2000
 
+    renamed = moved.parent.rename(tmp_path / "renamed %41") / "cartpole"
+    run = wm.load(renamed)
+    run.adapt("balance")
+    uri = run.policy().export_mlflow()[1]
+    assert run.info()["mlflow"]["run_id"] == parent
+    assert not moved.parent.exists()
+    assert uri.startswith("runs:/")
+    assert len(list(renamed.parent.glob("mlflow-artifacts/*/artifacts/reward.py"))) == 2
+    assert len(list(renamed.parent.glob("mlflow-artifacts/*/artifacts/model/MLmodel"))) == 1
+
+
+def mirrored(path):
+    """The MLflow runs of an exploration and of its one adaptation."""
+    background.sync_now(RunFolder(path))
+    return {mlflow_location(each)["run_id"] for each in (path, path / "adaptations/001-swingup")}
+
+
+@pytest.fixture
+def small(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "frozen/format-1", tmp_path / "run")
+    RunFolder(path).update_manifest(id=uuid.uuid4().hex)
+    return path
+
+
+def test_a_copy_gets_runs_of_its_own_and_a_moved_folder_keeps_them(small, tmp_path):
+    original = mirrored(small)
+    copy = mirrored(shutil.copytree(small, tmp_path / "copy"))
+    assert len(original | copy) == 4
+    assert mirrored(small.rename(tmp_path / "moved")) == original
+    assert mirrored(tmp_path / "copy") == copy
+    (tmp_path / "copy/mlflow.json").write_text('{"run')
+    assert mirrored(tmp_path / "copy") == copy
+
+
+def test_a_result_from_another_environment_is_shown_apart(small, capsys):
+    (adaptation,) = AdaptationFolder.all_in(RunFolder(small))
+    own = adaptation.record["evaluations"][0]
+    adaptation.add_evaluation(own | {"env": "mujoco:heavy.xml", "mean": -77.0, "lengths": [4, 6], "terminated": 0.5})
+    mirrored(small)
+    metrics = MlflowClient().get_run(mlflow_location(adaptation.path)["run_id"]).data.metrics
+    assert metrics["return/actor"] == own["mean"]
+    assert metrics["other_env/mujoco_heavy_xml/return/actor"] == -77
+    assert metrics["other_env/mujoco_heavy_xml/length/actor"] == 5
+    assert main(["info", str(small)]) == 0
+    headline, others = capsys.readouterr().out.split("In other environments")
+    assert "-77" not in headline
+    assert re.search(r"heavy.xml +actor +-77 .* 5 +50%", others)
+
+
+def test_the_users_experiment_is_used_and_its_deletion_is_no_outage(small, monkeypatch, capfd):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Users/me/robots")
+    client = MlflowClient()
+    experiment = client.get_experiment(client.get_run(mirrored(small).pop()).info.experiment_id)
+    assert experiment.name == "/Users/me/robots"
+    client.delete_experiment(experiment.experiment_id)
+    mirrored(small)
+    assert "'/Users/me/robots' was deleted" in capfd.readouterr().err
+
+
+def test_a_store_that_mlflow_refuses_is_reported_with_its_reason(small, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    mirrored(small)
+    assert "migrate to a database" in capfd.readouterr().err
+
 
 def test_work_goes_on_when_the_server_is_down_and_no_password_is_kept(tmp_path, monkeypatch, capfd):
     with socket.socket() as refusing:
@@ -60,7 +128,8 @@ def test_work_goes_on_when_the_server_is_down_and_no_password_is_kept(tmp_path, 
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{refusing.getsockname()[1]}")
         run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=600)
     said = capfd.readouterr().err
-    assert (run.info()["steps"], "The work goes on" in said) == (600, True)
+    assert run.info()["steps"] == 600
+    assert "The work goes on" in said
     assert "secret" not in said + (run.path / "run.json").read_text()
     assert without_credentials("postgresql://me:secret@localhost/db?password=secret") == "postgresql://localhost/db"
 

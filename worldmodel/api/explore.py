@@ -13,12 +13,15 @@ from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration import distributed
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
-from worldmodel.exploration.spec import choose, prepare
+from worldmodel.exploration.spec import Request, prepare, resolve
 from worldmodel.exploration.train import train
 from worldmodel.progress import say
-from worldmodel.runs.folder import RunFolder, versions
+from worldmodel.runs.checkpoints import write_tensors
+from worldmodel.runs.folder import Progress, RunFolder, versions
+from worldmodel.runs.overrides import gather
 from worldmodel.tracking.background import Tracker
 from worldmodel.training.signals import Interrupted
+from worldmodel.training.trainer import Callbacks, Hooks, Loggers
 
 
 def explore(
@@ -28,15 +31,22 @@ def explore(
     preset: str | None = None,
     config: str | Path | None = None,
     env_kwargs: Mapping[str, Any] | str | None = None,
+    callbacks: Callbacks = None,
+    logger: Loggers = None,
     **settings: Any,
 ) -> Run:
-    """Explore `env` with no reward, into the folder `out`. The same call again resumes.
+    """Explore an environment with no reward, and store the run in the folder `out`. The same call again resumes it.
 
-    `env` is `dmc/domain[-task]`, a Gymnasium id, a MuJoCo model's file, or a function that makes an environment.
-    `settings` (`steps=500_000`, `model={"units": 256}`) override the YAML file `config`, which overrides the preset.
+    `env` is `dmc/domain[-task]`, a Gymnasium id, a MuJoCo model's file, or a function that makes an environment, and
+    `env_kwargs` are passed to it. The keyword `settings`, such as `steps=500_000` or `model={"units": 256}`, override
+    the YAML file `config`, which overrides the `preset`. `callbacks` and `logger` take Lightning's own. When a
+    callback stops the run before its budget, the same call goes on from there.
     """
-    folder = RunFolder(out)
-    spec, entries, description = prepare(env, env_kwargs, folder, choose(folder, preset, config, settings))
+    folder, hooks = RunFolder(out), Hooks.of(callbacks, logger)
+    spec, entries, description = prepare(
+        folder, resolve(Request(env, folder, preset, gather(config, settings), env_kwargs))
+    )
+    spec = spec._replace(hooks=hooks)
     if node := distributed.node_rank(spec.config):
         if not _is_finished(spec) and (number := distributed.train_ranks(spec, node, None)):
             raise Interrupted(number)
@@ -46,17 +56,18 @@ def explore(
 
 
 def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> None:
-    """The first node's part: it alone writes the folder, and tracks."""
+    """Do the first node's part of an exploration. It alone writes the folder and sends it to MLflow."""
     folder, config = spec.folder, spec.config
     with folder.writing(), Tracker(folder) as tracker:
-        if not folder.holds_run():
-            about = {"id": uuid.uuid4().hex, "versions": versions(), "config": config.flat(), "status": "RUNNING"}
-            folder.update_manifest(**about | entries)
+        if not folder.has_begun():
+            begin(folder, entries | {"config": config.flat()})
         elif _is_finished(spec):
             folder.update_manifest(status="FINISHED")
             say(f"{folder.path} already has {folder.progress().steps:,} steps. A larger budget goes on from there.")
             return
         say(description)
+        if folder.progress().steps and not folder.metrics.exists():
+            say(f"{folder.metrics} is missing, so the curves begin again from here.")
         if config.learner == "imagination" and config.steps <= config.collect.prefill:
             say(f"Nothing is learned until after collect.prefill, {config.collect.prefill:,} steps.")
         folder.update_manifest(config=config.flat(), status="RUNNING")
@@ -67,7 +78,7 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
         except Exception as error:
             with suppress(RunError):  # the disk may be what failed
                 folder.update_manifest(status="FAILED")
-            if isinstance(error, RunError) and folder.checkpoint.exists():
+            if isinstance(error, RunError) and folder.progress().steps:
                 raise type(error)(
                     f"{error} The same command goes on from {folder.progress().steps:,} steps."
                 ) from error
@@ -76,6 +87,16 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
     if number:
         say(f"Stopped and saved at {folder.progress().steps:,} steps. The same command goes on from there.")
         raise Interrupted(number)
+
+
+def begin(folder: RunFolder, entries: dict[str, Any]) -> None:
+    """Start a run, in an empty folder or in the place of one that stored no step."""
+    same = folder.holds_run() and entries.items() <= folder.manifest.items()
+    if not same:  # MLflow cannot change a run's parameters, so other settings get another id
+        folder.metrics.unlink(missing_ok=True)
+        folder.update_manifest(id=uuid.uuid4().hex, versions=versions(), status="RUNNING", **entries)
+    # From now on a missing checkpoint is always damage, and never a crash before the first was due.
+    write_tensors(folder.checkpoint, {}, Progress())
 
 
 def _is_finished(spec: ExplorationSpec) -> bool:

@@ -1,18 +1,19 @@
 """A run whose episodes come from a Minari dataset."""
 
-import uuid
 from pathlib import Path
 from typing import Any
 
 from tasks.errors import UserError
+from worldmodel.api.explore import begin
 from worldmodel.api.run import Run
+from worldmodel.exploration.spec import preset_for
 from worldmodel.export import minari
 from worldmodel.progress import track
 from worldmodel.runs.checkpoints import write_tensors
 from worldmodel.runs.config import DATASET
-from worldmodel.runs.folder import Progress, RunFolder, versions
-from worldmodel.runs.overrides import gather
-from worldmodel.runs.presets import default_preset, from_preset
+from worldmodel.runs.folder import Progress, RunFolder
+from worldmodel.runs.overrides import gather, without_compute
+from worldmodel.runs.presets import from_preset, stored_config
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
 
@@ -25,22 +26,33 @@ def import_minari(
     config: str | Path | None = None,
     **settings: Any,
 ) -> Run:
-    """Fit a world model to a dataset, given by its folder or its local id. The same call again resumes."""
-    source, folder, preset = minari.open_dataset(dataset), RunFolder(out), preset or default_preset()
+    """Store a Minari dataset as a run in the folder `out`, and fit a world model to it. The same call again resumes.
+
+    `dataset` is its folder or its local id. `preset`, `config` and `settings` are as in `explore`.
+    """
+    source, folder, given = minari.open_dataset(dataset), RunFolder(out), gather(config, settings)
     if not source.source.total_steps:
         raise UserError(f"The dataset {source.name} has no steps.")
-    chosen = from_preset(preset).override({"action_repeat": source.action_repeat}).override(gather(config, settings))
+    resumes = folder.has_begun()
+    if resumes and preset in (None, folder.manifest["preset"]):
+        preset, base = folder.manifest["preset"], stored_config(folder.manifest)
+    else:
+        base = from_preset(preset := preset or preset_for(given))
     facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
+    chosen = base.override({"action_repeat": source.action_repeat}).override(given).override(facts)
     entries: dict[str, Any] = {"env": f"minari:{source.name}", "spaces": source.spaces.describe(), "preset": preset}
-    entries |= {"config": chosen.override(facts).flat(), "env_kwargs": {}, "episode_steps": None}
-    if folder.holds_run() and not entries.items() <= folder.manifest.items():
-        raise UserError(f"{folder.path} holds another run. Give --out a new folder.")
+    if resumes:
+        here, there = entries | without_compute(chosen.flat()), folder.manifest | folder.manifest["config"]
+        if differing := [name for name, value in here.items() if there.get(name) != value]:
+            raise UserError(
+                f"{folder.path} holds another run, which differs in {', '.join(differing)}. Give --out a new folder."
+            )
     with folder.writing():
-        if not folder.holds_run():
-            folder.update_manifest(id=uuid.uuid4().hex, versions=versions(), status="RUNNING", **entries)
-        if not folder.checkpoint.exists():
+        if not resumes:
+            begin(folder, entries | {"config": chosen.flat(), "env_kwargs": {}, "episode_steps": None})
+        if not folder.progress().steps:
             store, steps = folder.episodes(), 0
-            store.rewind(0)
+            store.rewind(0)  # these are from an import of this dataset that was stopped
             for episode in track(minari.read(source), "Importing", source.source.total_episodes):
                 store.append(episode, wait=True)
                 steps += episode.steps

@@ -9,7 +9,7 @@ from worldmodel.runs.config import Config
 
 
 def make_env(env: str | registry.Factory, env_kwargs: Mapping[str, Any] | None = None, **settings: Any) -> Env:
-    """A Gymnasium environment by any name that `explore` takes, with no action repeat.
+    """Make a Gymnasium environment from any name that `explore` takes. It does not repeat actions.
 
     `settings` are those of `explore` that choose what is observed: `obs`, `size`, `camera`, `grey` and `noise`.
     """

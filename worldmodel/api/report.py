@@ -38,8 +38,8 @@ _CURVES = {
 
 def write_report(context: RunContext, cell: CellOf | None) -> Path:
     folder, steps = context.folder, context.steps(None)
-    rows, adaptations = folder.read_metrics(), AdaptationFolder.all_in(folder)
-    newest = {_kind(each): each for each in sorted(adaptations, key=lambda each: each.record["steps"])}
+    rows, adaptations = folder.read_metrics(), AdaptationFolder.readable_in(folder)[0]
+    newest = _newest(adaptations)
     curves = {
         title: [Line("", *zip(*points, strict=True))]
         for name, title in _CURVES.items()
@@ -49,7 +49,7 @@ def write_report(context: RunContext, cell: CellOf | None) -> Path:
     page = html.render(
         name=folder.path.name,
         run=summarise(folder),
-        policies=[_policy(context, each) for each in track(newest.values(), "Filming", len(newest))],
+        policies=[_policy(context, each) for each in track(newest, "Filming", len(newest))],
         coverage=_coverage(context, steps, cell, rows),
         budgets=_budgets(adaptations),
         curves=figures.panels(curves, "Simulator steps") if curves else None,
@@ -61,8 +61,16 @@ def write_report(context: RunContext, cell: CellOf | None) -> Path:
     return folder.report
 
 
-def _kind(folder: AdaptationFolder) -> tuple[str, str, int]:
-    return folder.record["reward"], folder.record["source"], folder.record["shots"]
+def _newest(adaptations: list[AdaptationFolder]) -> list[AdaptationFolder]:
+    """For each reward, the policy with the most exploration. Closures with one text are told apart by their values."""
+    kinds: dict[Any, dict[str, AdaptationFolder]] = {}
+    most: dict[Any, int] = {}
+    for folder in sorted(adaptations, key=lambda each: each.record["steps"]):
+        kind = tuple(folder.record[name] for name in ("reward", "source", "shots", "ending"))
+        if most.get(kind) != folder.record["steps"]:  # fingerprints can be compared only on the same episodes
+            kinds[kind], most[kind] = {}, folder.record["steps"]
+        kinds[kind][str(folder.record["fingerprint"])] = folder
+    return [folder for alike in kinds.values() for folder in alike.values()]
 
 
 def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
@@ -70,7 +78,11 @@ def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
     if record["reads"] == "task":  # for its start states. A bare name is looked up, and never imported
         with suppress(UserError):
             reward = context.reward(record["reward"].partition("#")[0].replace(":", ""))
-    shown: dict[str, Any] = {"evaluations": list({each["planner"]: each for each in record["evaluations"]}.values())}
+    newest = {(each.get("env"), each["planner"]): each for each in record["evaluations"]}
+    shown: dict[str, Any] = {
+        "evaluations": [each for (env, _), each in newest.items() if not env],
+        "other_envs": [each for (env, _), each in newest.items() if env],
+    }
     try:
         saved = folder.path / f"video-{record['planner']}.gif"
         video = (
@@ -99,7 +111,7 @@ def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[d
 def _budgets(adaptations: list[AdaptationFolder]) -> bytes | None:
     points: defaultdict[str, dict[int, Any]] = defaultdict(dict)
     for record in (each.record for each in adaptations if not each.record["shots"]):
-        for evaluation in record["evaluations"]:
+        for evaluation in (each for each in record["evaluations"] if not each.get("env")):
             points[f"{record['reward']} ({evaluation['planner']})"][record["steps"]] = (
                 evaluation["mean"],
                 *evaluation["ci95"],
@@ -133,7 +145,7 @@ def _prediction(context: RunContext) -> dict[str, Any]:
 
 
 def _side_by_side(image: ImageSpec, *sequences: np.ndarray) -> Video:
-    """Of stacked frames the newest is shown, and of many channels the first three."""
+    """Show the newest of stacked frames, and the first three of many channels."""
     frames = [each[:, image.place].reshape(-1, *image[1:]) for each in sequences]
     planar = image.before == 3 and image.after == 1
     frames = [each[..., 0].transpose(0, 2, 3, 1) if planar else each[:, -1] for each in frames]

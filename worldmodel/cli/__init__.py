@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 
 from worldmodel.cli.parser import parse
+from worldmodel.process import LOW_SPIN, environment_defaults
 from worldmodel.shadowing import check_not_shadowed
 
 
@@ -20,7 +21,8 @@ def main(argv: list[str] | None = None) -> int:
     from worldmodel.cli import commands, display
 
     try:
-        with redirect_stdout(sys.stderr):  # what a user's reward prints must not spoil the result
+        # What a user's reward prints must not spoil the result.
+        with environment_defaults(LOW_SPIN | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"}), redirect_stdout(sys.stderr):
             result = commands.COMMANDS[arguments.command](arguments)
     except UserError as error:
         return _fail(error, 2)

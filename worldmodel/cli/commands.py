@@ -1,4 +1,4 @@
-"""Each command: parsed arguments in, its JSON result out."""
+"""The commands. Each takes the parsed arguments, and returns what `--json` prints."""
 
 import dataclasses
 from argparse import Namespace
@@ -10,7 +10,9 @@ import worldmodel
 from tasks.errors import UserError
 from worldmodel.core.config_types import checked_count
 from worldmodel.progress import say
+from worldmodel.runs.adaptations import names_apart
 from worldmodel.runs.folder import MANIFEST, RunFolder
+from worldmodel.runs.overrides import gather
 from worldmodel.runs.summary import find_runs, summarise
 from worldmodel.tracking import backend
 
@@ -26,12 +28,15 @@ def demo(arguments: Namespace) -> Result:
 
 def explore(arguments: Namespace) -> Result:
     if arguments.print_config:
-        from worldmodel.exploration.spec import choose
+        from worldmodel.exploration.spec import Request, resolve
 
         folder = RunFolder(arguments.out) if arguments.out else None
-        return {
-            "config": dataclasses.asdict(choose(folder, arguments.preset, arguments.config, arguments.settings).config)
-        }
+        given = gather(arguments.config, arguments.settings)
+        resolved = resolve(Request(arguments.env, folder, arguments.preset, given, arguments.env_kwargs))
+        resolved.refuse_unused()
+        if not arguments.env:
+            say("Give ENV to see the settings that follow from the environment too, such as action_repeat.")
+        return {"config": dataclasses.asdict(resolved.config)}
     if not (arguments.env and arguments.out):
         raise UserError("explore needs an environment and a folder: worldmodel explore dmc/walker --out runs/walker")
     return worldmodel.explore(arguments.env, **_options(arguments, "out", "preset", "config", "env_kwargs")).info()
@@ -48,7 +53,7 @@ def import_dataset(arguments: Namespace) -> Result:
 
 def adapt(arguments: Namespace) -> Result:
     episodes = checked_count("episodes", arguments.episodes)
-    options = _options(arguments, "shots", "at", "preset", "config")
+    options = _options(arguments, "shots", "at", "ending", "preset", "config")
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
     policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
     return {
@@ -66,10 +71,10 @@ def evaluate(arguments: Namespace) -> Result:
     videos = [
         {"video": str(each.video(checked_count("seed", seed)).path)} if arguments.video else {} for each in policies
     ]
-    pairs = zip(policies, videos, strict=True)
-    return {
-        "rewards": {each.name: each.summary(each.evaluate(arguments.episodes, seed)) | video for each, video in pairs}
-    }
+    results, steps = {}, run.info()["steps"]
+    for name, policy, video in zip(names_apart(each.name for each in policies), policies, videos, strict=True):
+        results[name] = policy.summary(policy.evaluate(arguments.episodes, seed)) | video | {"run_steps": steps}
+    return {"rewards": results}
 
 
 def report(arguments: Namespace) -> Result:
@@ -118,7 +123,7 @@ def ui(arguments: Namespace) -> Result:
 
 
 def _options(arguments: Namespace, *names: str) -> dict[str, Any]:
-    """These flags, and the settings."""
+    """The named flags and all settings, as keyword arguments."""
     return {name: getattr(arguments, name) for name in names} | dict(arguments.settings)
 
 

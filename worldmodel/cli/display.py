@@ -1,7 +1,7 @@
 """Results as tables, for people. Cells are plain text: a name is never read as markup."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +9,37 @@ import yaml
 from rich.console import Console
 from rich.table import Table
 
-from worldmodel.report.tables import audit_rows, number, table_rows
+from worldmodel.report.tables import audit_rows, evaluation_cells, number, table_rows
 
 
 def show(command: str, result: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
-    if "config" in result:
+    _SHOW[command](console, result)
+
+
+def _show_exploration(console: Console, result: dict[str, Any]) -> None:
+    if "config" in result:  # --print-config
         print(yaml.safe_dump(result["config"], sort_keys=False), end="")
-    elif "rewards" in result:
-        _show_rewards(console, result["rewards"])
-        if "report" in result:
-            console.print(f"The report: {result['report']}", soft_wrap=True)
-    elif command == "compare":
-        _show_comparison(console, result)
-    elif command == "doctor":
-        for name, facts in result.items():
-            said = [f"{key} {_text(value)}" for key, value in facts.items() if key != "problem"]
-            verdict = [] if "problem" not in facts else [facts["problem"] or "works"]
-            console.print(f"{name:<10}{', '.join(said + verdict)}", soft_wrap=True)
-    elif "runs" in result:
-        _show_runs(console, result["runs"])
-    elif "adaptations" in result:
-        _show_run(console, result)
     else:
-        console.print(
-            "\n".join(result[name] for name in ("url", "path", "model_uri") if name in result), soft_wrap=True
-        )
+        _show_run(console, result)
+
+
+def _show_demo(console: Console, result: dict[str, Any]) -> None:
+    _show_rewards(console, result)
+    console.print(f"The report: {result['report']}", soft_wrap=True)
+
+
+def _show_machine(console: Console, result: dict[str, Any]) -> None:
+    for name, facts in result.items():
+        said = [f"{key} {_text(value)}" for key, value in facts.items() if key != "problem"]
+        verdict = [] if "problem" not in facts else [facts["problem"] or "works"]
+        console.print(f"{name:<10}{', '.join(said + verdict)}", soft_wrap=True)
+
+
+def _show_location(console: Console, result: dict[str, Any]) -> None:
+    console.print("\n".join(result[name] for name in ("url", "path", "model_uri") if name in result), soft_wrap=True)
 
 
 def _show_comparison(console: Console, result: dict[str, Any]) -> None:
@@ -48,12 +51,11 @@ def _show_comparison(console: Console, result: dict[str, Any]) -> None:
     console.print(f"Figures and JSON are in {result['path']}", soft_wrap=True)
 
 
-def _show_rewards(console: Console, rewards: dict[str, Any]) -> None:
-    returns, forecasts = [], []
+def _show_rewards(console: Console, result: dict[str, Any]) -> None:
+    rewards, returns, forecasts = result["rewards"], [], []
     for name, each in rewards.items():
         outlook = each["forecast"]
-        row = {"reward": name, "result": each["label"], "planner": each["planner"], "return": each["mean"]}
-        row |= {"95% interval": each["ci95"] and " to ".join(map(_text, each["ci95"]))}
+        row = {"reward": name, "result": _label(each), "steps explored": each["steps"]} | evaluation_cells(each)
         row |= {"random policy": each["random"]["mean"]} if "random" in each else {}
         returns.append(row | {"ms an action": each.get("ms_per_action")})
         forecasts.append(
@@ -69,14 +71,21 @@ def _show_rewards(console: Console, rewards: dict[str, Any]) -> None:
     for name, each in rewards.items():
         if each["forecast"]["warning"]:
             console.print(f"{name}: {each['forecast']['warning']}")
+        if each.get("env"):
+            console.print(f"{name}: this return is from {each['env']}, which is not the explored environment.")
+        if each["steps"] < each.get("run_steps", 0):
+            console.print(
+                f"{name}: this policy is from {each['steps']:,} of the run's {each['run_steps']:,} steps. "
+                "Adapt again to use them all."
+            )
         if "video" in each:
             console.print(f"{name}: {each['video']}", soft_wrap=True)
     last = list(rewards.values())[-1]
     _show_mlflow(console, last["mlflow"], Path(last["path"]).parent.parent)
 
 
-def _show_runs(console: Console, runs: list[dict[str, Any]]) -> None:
-    columns = ("path", "env", "explorer", "seed", "steps")
+def _show_runs(console: Console, result: dict[str, Any]) -> None:
+    runs, columns = result["runs"], ("path", "env", "explorer", "seed", "steps")
     rows = [
         {name: run[name] for name in columns}
         | {"rewards": ", ".join(sorted({each["reward"] for each in run["adaptations"]}))}
@@ -91,16 +100,19 @@ def _show_runs(console: Console, runs: list[dict[str, Any]]) -> None:
 
 def _show_run(console: Console, run: dict[str, Any]) -> None:
     for name, value in run.items():
-        if name not in ("adaptations", "mlflow"):
+        if name not in ("adaptations", "mlflow", "problems"):
             console.print(f"{name:<14}{_text(value)}", soft_wrap=True)
-    rows = [
-        {"adaptation": each["folder"], "result": each["label"], "steps": each["steps"]}
-        | {"planner": evaluation.get("planner"), "return": evaluation.get("mean")}
-        for each in run["adaptations"]
-        for evaluation in each["evaluations"] or [{}]
-    ]
-    if rows:
-        console.print("", _table(rows))
+    explored, elsewhere = [], []
+    for each in run["adaptations"]:
+        row = {"adaptation": each["folder"], "result": _label(each), "steps explored": each["steps"]}
+        explored += [row | evaluation_cells(evaluation) for evaluation in each["evaluations"] or [{}]]
+        elsewhere += [row | {"environment": other["env"]} | evaluation_cells(other) for other in each["other_envs"]]
+    if explored:
+        console.print("", _table(explored))
+    if elsewhere:
+        console.print("\nIn other environments:", _table(elsewhere))
+    for problem in run["problems"]:
+        console.print(problem, soft_wrap=True)
     _show_mlflow(console, run["mlflow"], Path(run["path"]))
 
 
@@ -108,6 +120,10 @@ def _show_mlflow(console: Console, mlflow: dict[str, Any], run: Path) -> None:
     if mlflow["run_id"]:
         command = f"worldmodel ui {shlex.quote(str(run.parent))}"
         console.print(f"In MLflow as {run.name!r}, at {mlflow['tracking_uri']}\nTo open it: {command}", soft_wrap=True)
+
+
+def _label(policy: dict[str, Any]) -> str:
+    return str(policy["label"]) + " (zero-shot policy kept)" * (policy["tuned"] is False)
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
@@ -123,3 +139,19 @@ def _text(value: Any) -> str:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ", ".join(map(str, value))
     return number(value)
+
+
+_SHOW: dict[str, Callable[[Console, dict[str, Any]], None]] = {
+    "demo": _show_demo,
+    "explore": _show_exploration,
+    "adapt": _show_rewards,
+    "evaluate": _show_rewards,
+    "compare": _show_comparison,
+    "report": _show_location,
+    "export": _show_location,
+    "import": _show_run,
+    "doctor": _show_machine,
+    "info": _show_run,
+    "list": _show_runs,
+    "ui": _show_location,
+}

@@ -28,12 +28,14 @@ except errors.UserError as error:
 """
 _TRACK = """
 from worldmodel.tracking import backend
-backend.import_mlflow()
-import mlflow
-try:
-    mlflow.MlflowClient().search_experiments(max_results=1)
-except Exception as error:
-    raise SystemExit(f"It failed ({type(error).__name__}).")
+with backend.quiet_mlflow():
+    import mlflow
+    uri = mlflow.get_tracking_uri()
+    try:
+        backend.knock(uri)
+        mlflow.MlflowClient().search_experiments(max_results=1)
+    except Exception as error:
+        raise SystemExit(backend.refusal(error, uri) or f"It failed ({type(error).__name__}).")
 """
 
 

@@ -8,6 +8,10 @@ _SETTINGS = (
     "Any setting is a flag too, such as --model.units 256 or --adapt.updates 2k; explore --print-config lists them."
 )
 _ENV = "dmc/domain[-task], a Gymnasium id, module:Id-v0, file.py:factory, model.xml, or a diagnostic such as chain-40"
+_EXPLORER = (
+    "disagreement (the default), plan2explore, another built-in one, or file.py:Class; "
+    "a+b gives one actor both objectives, and a,b gives each its own actor"
+)
 _REWARD = "a built-in name, file.py:function, package.module:function, or env for the environment's own"
 
 
@@ -56,10 +60,12 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     )
     explore.add_argument("env", metavar="ENV", nargs="?", help=_ENV)
     explore.add_argument("--out", metavar="RUN", help="the run folder")
-    explore.add_argument("--print-config", action="store_true", help="show every setting, and stop")
-    setting(explore, "--explorer", "NAME", "disagreement (the default), another built-in one, or file.py:Class")
+    explore.add_argument(
+        "--print-config", action="store_true", help="show every setting as the run would use it, and stop"
+    )
+    setting(explore, "--explorer", "NAME", _EXPLORER)
     setting(explore, "--devices", "N", "train one model in N processes or on N GPUs, each with its own environments")
-    setting(explore, "--nodes", "N", "and on N machines")
+    setting(explore, "--nodes", "N", "train one model on N machines")
 
     compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", True, ["sweep"])
     compare.add_argument("env", metavar="ENV", nargs="+", help=_ENV)
@@ -74,27 +80,35 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     for sub in (explore, compare):
         sub.add_argument("--env-kwargs", metavar="JSON", help="the environment's keyword arguments")
         setting(sub, "--obs", "KIND", "what the agent observes: state (the default), pixels or both")
-        setting(sub, "--size", "HxW", "of pictures (64)")
+        setting(sub, "--size", "HxW", "the size of rendered images (64)")
         setting(sub, "--camera", "NAME", "a MuJoCo camera's name or number")
         setting(sub, "--action-repeat", "N", "simulator steps that an action is held")
         setting(sub, "--task-weight", "W", "above 0 the explorer also follows the environment's reward")
         setting(sub, "--episodes", "N", "the budget in episodes")
-        for flag, summary in (("--grey", "pictures in grey"), ("--stop-at-success", "end a run at its first success")):
+        for flag, summary in (
+            ("--grey", "render images in grey"),
+            ("--stop-at-success", "end a run at its first success"),
+        ):
             sub.add_argument(flag, dest=f"={flag[2:]}", nargs="?", const=True, metavar="BOOL", help=summary)
     for sub in (demo, explore, compare):
         setting(sub, "--steps", "N", "the budget in simulator steps, such as 500k")
-        setting(sub, "--seed", "N", "(0)")
+        setting(sub, "--seed", "N", "the random seed (0)")
 
     adapt = command(
         "adapt", "Get policies for rewards with no new environment steps, then evaluate.", takes_settings=True
+    )
+    adapt.add_argument(
+        "--ending", metavar="E", help="what terminating is to the reward: failure (the default for your own) or goal"
     )
     evaluate = command("evaluate", "Evaluate stored policies.", takes_settings=True)
     evaluate.add_argument("--video", action="store_true", help="also save an episode of each as a GIF")
     report = command("report", "Write a run's report, as one HTML page.")
     export = command("export", "Write a policy, or the experience, in another tool's format.")
-    export.add_argument("--format", choices=("torch", "mlflow", "minari"), default="torch", help="(torch)")
+    export.add_argument(
+        "--format", choices=("torch", "mlflow", "minari"), default="torch", help="what to write (torch)"
+    )
     export.add_argument("--reward", metavar="R", help="the policy's (the newest), or the dataset's (env)")
-    export.add_argument("--out", metavar="PATH", help="(inside the run folder)")
+    export.add_argument("--out", metavar="PATH", help="where to write it (inside the run folder)")
     imported = command("import", "Fit a world model to a Minari dataset, as a run to adapt.", takes_settings=True)
     imported.add_argument("dataset", metavar="DATASET", help="its folder, or its local id")
     imported.add_argument("--out", required=True, metavar="RUN", help="the run folder")
@@ -119,7 +133,7 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     listing, ui = command("list", "List the runs in a folder."), command("ui", "Open MLflow on localhost.")
     for sub in (listing, ui, command("doctor", "Check the device, the renderer and the tracking store.")):
         sub.add_argument("folder", nargs="?", metavar="FOLDER", help="where the runs are (runs, or else here)")
-    ui.add_argument("--port", type=int, default=5000, help="(5000)")
+    ui.add_argument("--port", type=int, default=5000, help="the port to listen on (5000)")
 
     for sub in (demo, explore, compare, adapt, evaluate, imported):
         for flag in setting_flags or []:

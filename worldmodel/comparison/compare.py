@@ -17,9 +17,13 @@ from worldmodel.comparison import executors
 from worldmodel.comparison.jobs import Job, Result
 from worldmodel.comparison.results import RECORD, Comparison, across_environments, describe, file_name, log
 from worldmodel.core.config_types import checked_count
+from worldmodel.exploration.spec import prepare, preset_for
 from worldmodel.progress import track
-from worldmodel.runs.folder import MANIFEST, read_json, write_json
+from worldmodel.runs.folder import MANIFEST, RunFolder, read_json, write_json
 from worldmodel.runs.overrides import gather
+
+Key = tuple[str, str, int]
+"""A job's environment, explorer and seed."""
 
 
 def compare(
@@ -37,9 +41,11 @@ def compare(
     env_kwargs: Mapping[str, Any] | str | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Explore with each explorer and seed, `jobs` at a time or on the Ray cluster at `ray`. The same call resumes.
+    """Explore each environment with each explorer and seed, and compare the runs. The same call again resumes.
 
-    Each run is then adapted to every `reward`. `coverage` replaces the grid: it maps an observation to its cell.
+    The runs are stored in the folder `out`. They run `jobs` at a time on this machine, or on the Ray cluster at the
+    address `ray`. Each run is then adapted to every `reward`. `coverage` replaces the default grid with a function
+    from an observation to its cell. The other arguments are those of `explore`.
     """
     folder, given = Path(out).expanduser().resolve(), gather(config, settings)
     if (folder / MANIFEST).exists() or folder.is_file():
@@ -51,9 +57,13 @@ def compare(
     processes = min(
         len(envs) * len(named) * len(numbers), available_cores() if jobs is None else checked_count("jobs", jobs, 1)
     )
+    if jobs is None and "collect.envs" in given and any(":" in name for name in envs):
+        processes = 1  # the user has said how many instances of their own environment may be open
     if processes > 1 or ray:
         given = {"compute.threads": 1, "compute.workers": 0} | given
-    record = read_json(folder / RECORD) if (folder / RECORD).exists() else {"id": uuid.uuid4().hex}
+    record = _open_record(folder)
+    # The preset is chosen once, here, so that nodes with other hardware do not each take their own.
+    preset = record["preset"] = preset or record.get("preset") or _stored_preset(folder) or preset_for(given)
     rewards, group = _listed(reward), {"id": record["id"], "name": f"compare {folder.name}"}
     cell = load_object(coverage) if isinstance(coverage, str) else coverage
     work = {
@@ -71,7 +81,9 @@ def compare(
         for name, explorer in named.items()
         for seed in numbers
     }
-    on_gpu = _check(work, first)
+    work, on_gpu = _checked(work, first)
+    if ray and not on_gpu:
+        work = {key: job._replace(settings=job.settings | {"compute.device": "cpu"}) for key, job in work.items()}
     write_json(folder / RECORD, record)
 
     results, found = _do_all(work, processes, ray, on_gpu), {}
@@ -82,7 +94,7 @@ def compare(
     if len(found) > 1:
         leading["figures"].append(across_environments(found, folder))
     summary = leading | {"path": str(folder), "seeds": list(numbers), "environments": found}
-    write_json(folder / RECORD, summary | {"id": record["id"]})
+    write_json(folder / RECORD, summary | {"id": record["id"], "preset": preset})
     return Comparison(folder, summary | {"mlflow": log(folder, group, found)})
 
 
@@ -102,15 +114,41 @@ def _by_name(given: Any, name_of: Any, kind: str) -> dict[str, Any]:
     return named
 
 
-def _check(work: dict[tuple[str, str, int], Job], seed: int) -> bool:
-    """Refuse what cannot work before anything starts. Returns whether a job would use a GPU."""
-    specs = [job.prepare()[0] for key, job in work.items() if key[2] == seed]
-    for spec in specs:
-        for reward in next(iter(work.values())).rewards:
-            task_rewards.resolve(reward, spec.environment.name)
-    return any(
-        each.config.compute.resolve_device().type == "cuda" and each.config.learner == "imagination" for each in specs
-    )
+def _open_record(folder: Path) -> dict[str, Any]:
+    """The record of the comparison in `folder`, or a new one. Files of the user's are never written over."""
+    if (folder / RECORD).exists():
+        if "id" not in (record := read_json(folder / RECORD)):
+            raise UserError(f"{folder / RECORD} is damaged, or is not a comparison's. Give --out a new folder.")
+        return record
+    for figure in (*folder.glob("*-coverage.png"), *folder.glob("*-success.png")):
+        raise UserError(f"{figure} might be written over, and there is no {RECORD} to show that it is ours. Move it.")
+    return {"id": uuid.uuid4().hex}
+
+
+def _stored_preset(folder: Path) -> str | None:
+    return next((RunFolder(file.parent).manifest["preset"] for file in folder.glob(f"*/{MANIFEST}")), None)
+
+
+def _checked(work: dict[Key, Job], seed: int) -> tuple[dict[Key, Job], bool]:
+    """Refuse what cannot work before anything starts. Returns the jobs, and whether any would use a GPU.
+
+    A setting needs an effect on only one of the explorers, and the others' jobs go without it.
+    """
+    resolved = {key[:2]: job.resolve() for key, job in work.items() if key[2] == seed}
+    used_by_none = set.intersection(*(set(each.unused) for each in resolved.values()))
+    for key, job in work.items():
+        if key[2] == seed:
+            own = resolved[key[:2]]
+            unused = {name: reason for name, reason in own.unused.items() if name in used_by_none}
+            spec = prepare(RunFolder(job.out), own._replace(unused=unused))[0]
+            for reward in job.rewards:
+                task_rewards.resolve(reward, spec.environment.name)
+    jobs = {
+        key: job._replace(settings={n: v for n, v in job.settings.items() if n not in resolved[key[:2]].unused})
+        for key, job in work.items()
+    }
+    configs = [each.config for each in resolved.values()]
+    return jobs, any(each.compute.resolve_device().type == "cuda" and each.learner == "imagination" for each in configs)
 
 
 def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool) -> dict[Any, Result]:
@@ -118,7 +156,7 @@ def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool)
     done = (
         executors.on_ray(jobs, ray, on_gpu)
         if ray
-        else executors.in_processes(jobs, processes)
+        else executors.in_processes(jobs, processes, on_gpu)
         if processes > 1
         else executors.here(jobs)
     )

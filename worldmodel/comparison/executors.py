@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 from tasks.errors import RunError, UserError
 from tasks.workers import Process, WorkerLost, ready
 from worldmodel.comparison.jobs import Job, Result, do, do_elsewhere
+from worldmodel.process import LOW_SPIN
 from worldmodel.progress import be_quiet, say
+from worldmodel.tracking.backend import DESTINATION
 from worldmodel.training.signals import Interrupted, deferred_signals
 
-_TRIES = 4
+_TRIES, _GPUS = 4, "CUDA_VISIBLE_DEVICES"
 Done = Iterator[tuple[int, Result | Exception]]
 """Each job's number, with its result or what ended it. One failure does not stop the others."""
 
@@ -27,15 +30,25 @@ def here(jobs: list[Job]) -> Done:
             yield number, error
 
 
-def in_processes(jobs: list[Job], count: int) -> Done:
+def in_processes(jobs: list[Job], count: int, on_gpu: bool) -> Done:
     waiting, tries = deque(range(len(jobs))), Counter[int]()
     idle: list[Process] = []
     busy: dict[Process, int] = {}
+    gpus, gpu_of = visible_gpus() if on_gpu else [], dict[Process, str | None]()
+
+    def start() -> Process:
+        """Give a new worker the GPU that the fewest others use."""
+        gpu = min(gpus, key=[gpu_of[each] for each in busy].count, default=None)
+        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **LOW_SPIN}
+        worker = Process(cloudpickle.dumps(_Worker), variables=variables | ({_GPUS: gpu} if gpu else {}))
+        gpu_of[worker] = gpu
+        return worker
+
     with deferred_signals() as interruption:
         try:
             while busy or (waiting and not interruption.number):
                 while waiting and len(busy) < count and not interruption.number:
-                    worker, number = idle.pop() if idle else Process(cloudpickle.dumps(_Worker)), waiting.popleft()
+                    worker, number = idle.pop() if idle else start(), waiting.popleft()
                     worker.send(cloudpickle.dumps(jobs[number]))
                     busy[worker] = number
                 for worker in ready(busy, timeout=0.5):
@@ -63,6 +76,12 @@ def in_processes(jobs: list[Job], count: int) -> Done:
         raise Interrupted(interruption.number)
 
 
+def visible_gpus() -> list[str]:
+    """This process's GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    return os.environ[_GPUS].split(",")[:count] if _GPUS in os.environ else list(map(str, range(count)))
+
+
 def on_ray(jobs: list[Job], address: str, gpus: float) -> Done:
     """Every node needs this package, and the working folder and the runs' folder at the same paths."""
     try:
@@ -76,7 +95,7 @@ def on_ray(jobs: list[Job], address: str, gpus: float) -> Done:
     except (ConnectionError, ValueError) as error:
         raise UserError(f"No Ray cluster answers at {address}: {error}") from error
     remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_TRIES)(do_elsewhere)
-    context = str(Path.cwd()), os.environ.get("MLFLOW_TRACKING_URI")
+    context = str(Path.cwd()), {name: os.environ[name] for name in DESTINATION if name in os.environ}
     pending = {remote.remote(job, *context): number for number, job in enumerate(jobs)}
     try:
         while pending:

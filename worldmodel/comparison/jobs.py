@@ -12,9 +12,9 @@ from tasks.rewards.base import RewardLike
 from worldmodel.api.explore import lead
 from worldmodel.api.run import Run
 from worldmodel.evaluation.exploration_stats import ExplorationStats, exploration_stats
-from worldmodel.exploration.base import ExplorationSpec
-from worldmodel.exploration.spec import choose, prepare
+from worldmodel.exploration.spec import Request, ResolvedConfig, prepare, resolve
 from worldmodel.progress import be_quiet
+from worldmodel.runs.adaptations import names_apart
 from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.overrides import only_compute
 
@@ -23,39 +23,38 @@ class Job(NamedTuple):
     env: str | Factory
     env_kwargs: Any
     out: Path
-    preset: str | None
+    preset: str
     settings: dict[str, Any]
     rewards: list[RewardLike]
     coverage: CellOf | None
     group: dict[str, str]
 
-    def prepare(self) -> tuple[ExplorationSpec, dict[str, Any], str]:
-        folder = RunFolder(self.out)
-        return prepare(self.env, self.env_kwargs, folder, choose(folder, self.preset, None, self.settings))
+    def resolve(self) -> ResolvedConfig:
+        return resolve(Request(self.env, RunFolder(self.out), self.preset, self.settings, self.env_kwargs))
 
 
 class Result(NamedTuple):
     stats: ExplorationStats
     curves: list[dict[str, float]]
     returns: dict[str, float]
-    """Of the policy that was adapted to each reward."""
+    """The mean return of the policy that was adapted to each reward."""
     label: str | None
 
     @property
     def final_return(self) -> float:
-        """The environment's own, over the last tenth of the episodes."""
+        """The mean of the environment's own return over the last tenth of the episodes."""
         return statistics.fmean(self.stats.returns[-max(len(self.stats.returns) // 10, 1) :])
 
 
 def do(job: Job) -> Result:
-    spec, entries, description = job.prepare()
+    spec, entries, description = prepare(RunFolder(job.out), job.resolve())
     lead(spec, entries | {"group": job.group}, description)
     run, policies = Run(job.out, job.env), {}
     if job.rewards:
         compute = only_compute(job.settings)
         try:
             stored = [run.policy(reward, at=run.info()["steps"], **compute) for reward in job.rewards]
-            policies = {policy.name: policy for policy in stored}
+            policies = dict(zip(names_apart(policy.name for policy in stored), stored, strict=True))
         except UserError:
             policies = run.adapt(job.rewards, **compute)
     returns = {name: policy.evaluate().mean for name, policy in policies.items()}
@@ -63,10 +62,9 @@ def do(job: Job) -> Result:
     return Result(exploration_stats(run.context, job.coverage), run.metrics(), returns, label)
 
 
-def do_elsewhere(job: Job, folder: str, tracking_uri: str | None) -> Result:
-    """In a process that began without the caller's folder and environment."""
+def do_elsewhere(job: Job, folder: str, variables: dict[str, str]) -> Result:
+    """Do a job in a Ray worker, which began without the caller's working folder and MLflow settings."""
     os.chdir(folder)
-    if tracking_uri:
-        os.environ["MLFLOW_TRACKING_URI"] = tracking_uri
+    os.environ.update(variables)
     be_quiet()
     return do(job)

@@ -25,14 +25,16 @@ RECORD = "comparison.json"
 
 @dataclass(frozen=True)
 class Comparison:
-    """`results` is what `--json` prints: for each environment, each explorer's figures."""
+    """What `compare` found. In a notebook it shows its tables and figures."""
 
     path: Path
+    """The folder that holds the runs and the figures."""
     results: dict[str, Any]
+    """What `--json` prints: for each environment, each explorer's results by seed and their summary."""
 
     @property
     def explorers(self) -> dict[str, Any]:
-        """Those of the first environment."""
+        """Each explorer's results in the first environment, by its name."""
         return dict(self.results["explorers"])
 
     def _repr_html_(self) -> str:

@@ -13,6 +13,10 @@ _SUFFIXES = {"k": 10**3, "m": 10**6}
 
 def parse_count(value: Any) -> int:
     text = str(value).strip().lower()
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise ValueError(
+            f"its separator may mark thousands or decimals, so write {re.sub('[.,]', '', text)} if that is meant"
+        )
     factor = _SUFFIXES.get(text[-1:], 1)
     try:
         number = Decimal(text[:-1] if factor > 1 else text) * factor
@@ -25,7 +29,7 @@ def parse_count(value: Any) -> int:
 
 def parse_size(value: Any) -> str:
     sides = value if isinstance(value, list | tuple) else re.split(r"[x×,]", str(value).lower())
-    if len(sides) > 2 or not all(str(side).strip().isdecimal() and 8 <= int(side) <= 1024 for side in sides):
+    if len(sides) not in (1, 2) or not all(str(side).strip().isdecimal() and 8 <= int(side) <= 1024 for side in sides):
         raise ValueError("expected a side from 8 to 1024, such as 64, or height by width, such as 48x64")
     return f"{int(sides[0])}x{int(sides[-1])}"
 
@@ -43,7 +47,7 @@ Discount = Annotated[float, Field(gt=0, lt=1)]
 
 
 def checked_count(name: str, value: Any, least: int = 0) -> int:
-    """A count that is an argument, not a setting."""
+    """Read a count that is an argument of a function rather than a setting."""
     try:
         if (count := parse_count(value)) >= least:
             return count

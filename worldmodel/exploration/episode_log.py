@@ -48,7 +48,7 @@ class EpisodeLog:
             self._add_steps(episode)
 
     def keep(self, episode: Episode, wait: bool = False) -> None:
-        """An episode whose steps are already counted. With `wait`, an exact run may write it later."""
+        """Store an episode whose steps are already counted. With `wait`, an exact run may write it later."""
         if self._dist.is_global_zero:
             self.store.append(episode, wait and self._exact)
         self.episodes += 1

@@ -1,89 +1,175 @@
-"""From what the user asked for to an exploration's settings and plan. Mistakes end here, before anything is written."""
+"""From what the user asked for to the settings that a run uses. Mistakes are refused before anything is written."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from planners.registry import EXPLORERS, ExplorerSpec, choose_learner, find
+from planners.registry import EXPLORERS, ExplorerSpec, Learner, choose_learner, find
 from tasks.envs import registry
-from tasks.envs.registry import Factory
+from tasks.envs.registry import EnvFactory, Factory
 from tasks.errors import UserError
 from worldmodel.exploration import preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.probe import EnvInfo, probe
+from worldmodel.runs.checkpoints import read_tensors
 from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
+from worldmodel.runs.episode_store import BULK
 from worldmodel.runs.folder import RunFolder
-from worldmodel.runs.overrides import gather
 from worldmodel.runs.presets import default_preset, from_preset, stored_config
 
 _FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_SECTIONS)
+_FREE_BEFORE_WEIGHTS = (
+    "model.",
+    "train.",
+    "actor.",
+    "objectives.",
+    "dqn.",
+    "collect.capacity",
+    "collect.actions_per_update",
+)
+"""What the episodes of a run do not depend on, as long as it has stored no weights."""
 _UPDATES_FOR_IMAGES, _TABULAR_PACE = 4, 10
+
+
+class Request(NamedTuple):
+    """An exploration as the user asks for it."""
+
+    env: str | Factory | None
+    folder: RunFolder | None
+    preset: str | None
+    settings: Mapping[str, Any]
+    """By their dotted names."""
+    env_kwargs: Any = None
 
 
 class ResolvedConfig(NamedTuple):
     preset: str
     config: Config
     explorer: ExplorerSpec
-    given: dict[str, Any]
-    """The settings that the user chose, now or when the run began."""
+    env_kwargs: dict[str, Any]
+    found: EnvInfo | None
+    environment: EnvFactory | None
+    unused: dict[str, str]
+    """The settings that the user changed to no effect, each with the reason."""
+
+    def refuse_unused(self) -> None:
+        for name, reason in self.unused.items():
+            raise UserError(f"The setting {name} would have no effect, because {reason}. Leave it out.")
 
 
-def choose(
-    folder: RunFolder | None, preset: str | None, file: str | Path | None, settings: Mapping[str, Any]
-) -> ResolvedConfig:
-    """What is not given again stays as a run in `folder` has it."""
-    given = gather(file, settings)
-    resumes = folder and folder.holds_run() and preset in (None, folder.manifest["preset"])
-    preset = folder.manifest["preset"] if folder and resumes else preset or default_preset()
-    base = stored_config(folder.manifest) if folder and resumes else from_preset(preset)
+def preset_for(settings: Mapping[str, Any]) -> str:
+    """The default preset follows the device that the run will use."""
+    return "cpu" if settings.get("compute.device") == "cpu" else default_preset()
+
+
+def resolve(request: Request) -> ResolvedConfig:
+    """The settings that the run uses. What is not given again stays as a run in the folder has it.
+
+    With no environment, the settings that follow from one stay open.
+    """
+    given, preset = dict(request.settings), request.preset
+    manifest = request.folder.manifest if request.folder and request.folder.has_begun() else None
+    inherits = manifest is not None and preset in (None, manifest["preset"])
+    preset = manifest["preset"] if manifest and inherits else preset or preset_for(given)
+    base = stored_config(manifest) if manifest and inherits else from_preset(preset)
     if "explorer" not in given and ":" in base.explorer:
         raise UserError(f"This run's explorer is your own, {base.explorer}. Name it again with --explorer.")
     given["explorer"], explorer = find(given.get("explorer", base.explorer))
-    config = (base if resumes else base.override(explorer.defaults)).override(given)
-    kept = {name: value for name, value in base.flat().items() if name != "steps"} if resumes else {}
-    return ResolvedConfig(preset, config, explorer, kept | given)
+    base = base if inherits else base.override(explorer.defaults)
+    config = base.override(given)
+    changed = list(base.differences(config))
 
-
-def prepare(
-    env: str | Factory, kwargs: Any, folder: RunFolder, choice: ResolvedConfig
-) -> tuple[ExplorationSpec, dict[str, Any], str]:
-    """The plan, the entries of a new run's manifest, and a description for the user."""
-    resumes, config = folder.holds_run(), choice.config
-    kwargs = folder.manifest["env_kwargs"] if resumes and kwargs is None else registry.checked_kwargs(kwargs)
-    environment = registry.resolve(env, kwargs, config.view())
-    found = probe(environment)
-    learner = choose_learner(config.explorer, choice.explorer, config.learner, found.spaces, found.can_snapshot)
-    config = config.override({"learner": learner, "action_repeat": config.action_repeat or found.action_repeat})
+    reuses_kwargs = manifest and request.env_kwargs is None
+    kwargs = manifest["env_kwargs"] if manifest and reuses_kwargs else registry.checked_kwargs(request.env_kwargs)
+    found, environment = None, None
+    if request.env is not None:
+        environment = registry.resolve(request.env, kwargs, config.view())
+        found = probe(environment)
+        learner = choose_learner(config.explorer, explorer, config.learner, found.spaces, found.can_snapshot)
+        config = config.override({"learner": learner, "action_repeat": config.action_repeat or found.action_repeat})
+        _check_sense(config, explorer, environment.name)
+    learners = _possible_learners(config, explorer)
+    images = bool(found.spaces.images) if found else config.obs != "state"
+    fitted = _fitted(config, learners, images, found.episode_steps if found else None)
     config = config.override(
-        {name: value for name, value in _fitted(config, found).items() if name not in choice.given}
+        {name: value for name, value in fitted.items() if name not in given and (name == "steps" or not inherits)}
     )
-    _check_sense(config, choice.explorer)
-    entries = {"env": environment.name, "env_kwargs": kwargs, "spaces": found.spaces.describe()}
-    if resumes:
+    reasons = {name: _why_unused(name, config, explorer, learners, images or not found) for name in changed}
+    unused = {name: reason for name, reason in reasons.items() if reason}
+    return ResolvedConfig(preset, config, explorer, kwargs, found, environment, unused)
+
+
+def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpec, dict[str, Any], str]:
+    """Check that the run can start. Returns it, the entries of a new run's manifest, and a description for the user."""
+    resolved.refuse_unused()
+    config, found, environment = resolved.config, resolved.found, resolved.environment
+    assert found and environment
+    entries: dict[str, Any] = {
+        "env": environment.name,
+        "env_kwargs": resolved.env_kwargs,
+        "spaces": found.spaces.describe(),
+    }
+    if folder.has_begun():
         _check_resume(folder, entries, config)
+        _check_files(folder)
     done = folder.progress().steps
     needs = preflight.check_room(found, config, folder, done)
-    spec = ExplorationSpec(folder, config, environment, choice.explorer, found.spaces, found.can_snapshot, needs.spill)
-    entries |= {"episode_steps": found.episode_steps, "preset": choice.preset}
+    spec = ExplorationSpec(
+        folder, config, environment, resolved.explorer, found.spaces, found.can_snapshot, needs.spill
+    )
+    entries |= {"episode_steps": found.episode_steps, "preset": resolved.preset}
     return spec, entries, preflight.summary(environment.name, found, config, needs, done)
 
 
-def _fitted(config: Config, found: EnvInfo) -> dict[str, Any]:
+def _possible_learners(config: Config, explorer: ExplorerSpec) -> set[str]:
+    if config.learner != "auto":
+        return {config.learner}
+    return (
+        {"imagination"} if explorer.prefers_model else {*explorer.online, *["imagination"] * bool(explorer.imagination)}
+    )
+
+
+def _fitted(config: Config, learners: set[str], images: bool, episode_steps: int | None) -> dict[str, Any]:
     """The defaults that follow from the environment and the learner."""
     settings: dict[str, Any] = {}
     if config.episodes:
-        longest = min(found.episode_steps or config.collect.episode_limit, config.collect.episode_limit)
-        settings["steps"] = (config.episodes + config.collect.envs * (config.learner == "imagination")) * longest
-    if found.spaces.images:
+        longest = min(episode_steps or config.collect.episode_limit, config.collect.episode_limit)
+        settings["steps"] = (config.episodes + config.collect.envs * ("imagination" in learners)) * longest
+    if images:
         settings["collect.actions_per_update"] = config.collect.actions_per_update / _UPDATES_FOR_IMAGES
-    if config.learner == "tabular":
+    if learners == {"tabular"}:
         settings |= {f"save.{name}": _TABULAR_PACE * getattr(config.save, name) for name in ("every", "log_every")}
     return settings
 
 
-def _check_sense(config: Config, explorer: ExplorerSpec) -> None:
+def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set[str], images: bool) -> str | None:
+    """`model.*` and `train.*` always count, since adapting fits a world model to any explorer's episodes."""
+    section, _, rest = name.partition(".")
+    steps_in_parallel = name == "collect.envs" and config.collect.envs > 1
+    needs_actor = section in ("actor", "objectives") or name == "collect.longest_hold"
+    learner = "imagination" if needs_actor or steps_in_parallel or name == "collect.prefill" else section
+    if learner in get_args(Learner) and learner not in learners:
+        return f"{config.explorer} explores with the {' or '.join(sorted(learners))} learner"
+    if (
+        (needs_actor and not explorer.actors)
+        or (section == "objectives" and rest.partition(".")[0] not in explorer.objective_sections)
+        or (section == "go_explore" and not config.explorer.startswith("go-explore"))
+    ):
+        return f"the explorer {config.explorer} does not read it"
+    if name == "bonus_weight" and (explorer.defaults.get("task_weight") or not explorer.follows_rewards):
+        return f"{config.explorer} has no bonus"
+    if name in ("size", "grey") and config.obs == "state":
+        return "no image is rendered with --obs state"
+    if name == "model.cnn_depth" and not images:
+        return "the observations hold no image"
+    return None
+
+
+def _check_sense(config: Config, explorer: ExplorerSpec, env_name: str) -> None:
     if config.task_weight and not explorer.follows_rewards:
         raise UserError(f"The {config.explorer} explorer cannot follow a reward. Use --task-weight with another.")
+    if env_name.startswith("mujoco:") and (config.task_weight or config.stop_at_success):
+        name = "task_weight" if config.task_weight else "stop_at_success"
+        raise UserError(f"A model file has no reward, so {name} has nothing to go by. Give a reward to `adapt`.")
     if not (config.task_weight or config.bonus_weight):
         raise UserError("bonus_weight and task_weight are both 0, so the explorer has nothing to seek.")
     if config.noise and config.obs == "pixels":
@@ -91,17 +177,35 @@ def _check_sense(config: Config, explorer: ExplorerSpec) -> None:
     if config.devices * config.nodes > 1 and not (explorer.shareable and config.learner == "imagination"):
         names = " or ".join(name for name, each in EXPLORERS.items() if each.shareable)
         raise UserError(f"--devices and --nodes share a world model, so they need --explorer {names}, in imagination.")
+    least = config.train.length * (config.collect.envs if config.learner == "imagination" else 1)
+    if config.collect.capacity < least:
+        raise UserError(
+            f"collect.capacity cannot be {config.collect.capacity}: the replay must hold a sequence of train.length "
+            f"steps from each environment, which is {least:,} in all."
+        )
 
 
 def _check_resume(folder: RunFolder, entries: dict[str, Any], config: Config) -> None:
-    manifest = folder.manifest
-    pairs = {name: (manifest[name], entries[name]) for name in ("env", "env_kwargs")}
+    manifest, has_weights = folder.manifest, folder.progress().steps or folder.kept_steps()
+    free = _FREE_ON_RESUME if has_weights else _FREE_ON_RESUME + _FREE_BEFORE_WEIGHTS
+    pairs = {"env": (manifest["env"], entries["env"])} | stored_config(manifest).differences(config)
     differences = [
         f"{name} is {there} there and {here} here"
-        for name, (there, here) in (pairs | stored_config(manifest).differences(config)).items()
-        if there != here and not name.startswith(_FREE_ON_RESUME)
+        for name, (there, here) in pairs.items()
+        if there != here and not name.startswith(free)
     ]
+    stored, given = manifest["env_kwargs"], entries["env_kwargs"]
+    if keys := sorted(key for key in stored | given if stored.get(key, ...) != given.get(key, ...)):
+        differences.append(f"env_kwargs differs in {', '.join(keys)}")  # a value may be a secret
     if entries["spaces"] != manifest["spaces"]:
         differences.append("the observation or action space differs")
     if differences:
         raise UserError(f"{folder.path} holds another run: {'; '.join(differences)}. Give --out a new folder.")
+
+
+def _check_files(folder: RunFolder) -> None:
+    """Read what resuming needs, so that a damaged file is named before any other is changed."""
+    read_tensors(folder.checkpoint)
+    folder.read_metrics()
+    for _ in folder.episodes().read(without=BULK):
+        pass

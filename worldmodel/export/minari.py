@@ -13,7 +13,7 @@ from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
 from tasks.spaces.serialise import Space
-from worldmodel.export.target import check_free, staged
+from worldmodel.export.target import check_folder, staged
 
 _OURS = "worldmodel"
 
@@ -29,7 +29,7 @@ def check_target(folder: Path) -> None:
     _minari()
     if not re.fullmatch(r"[\w-]+-v\d+", folder.name):
         raise UserError(f"A Minari dataset's folder is named as its id, such as walk-v0, not {folder.name!r}.")
-    check_free(folder)
+    check_folder(folder, ("data/main_data.hdf5", "data/metadata.json"))
 
 
 def write(folder: Path, labelled: Iterable[tuple[Episode, np.ndarray]], spaces: Spaces, action_repeat: int) -> Path:
@@ -59,11 +59,21 @@ def write(folder: Path, labelled: Iterable[tuple[Episode, np.ndarray]], spaces: 
 
 
 def open_dataset(name: str | Path) -> Dataset:
-    """A dataset's folder, or the id of a local one. Its environment is never made, and nothing is downloaded."""
+    """Open a dataset's folder, or the id of a local one. Nothing is imported or downloaded."""
     minari = _minari()
     folder = Path(name) if Path(name).exists() else minari.storage.get_dataset_path(str(name))
+    data = folder / "data" if (folder / "data").is_dir() else folder
     try:
-        source = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+        # Where a space is not stated, Minari would import and make the environment that the dataset names.
+        stated = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
+        if missing := {"observation_space", "action_space"} - stated.keys():
+            raise UserError(
+                f"The dataset {name} does not state its {' or '.join(sorted(missing))}, and reading a dataset never "
+                "imports its environment. Add the spaces to its metadata.json."
+            )
+        source = minari.MinariDataset(data)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"{name} is neither a Minari dataset's folder nor a local dataset's id: {error}") from error
     ours = source.storage.metadata.get(_OURS)

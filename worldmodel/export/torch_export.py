@@ -2,6 +2,7 @@
 
 import io
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from planners.actor import Actor
 from tasks.spaces.actions import span
 from tasks.spaces.serialise import leaves
 from worldmodel.core.world_model import WorldModel
+from worldmodel.export.target import check_file
+from worldmodel.runs.adaptations import RECORD
 from worldmodel.runs.atomic import write_atomically
 
 ABOUT = "about.json"
@@ -32,14 +35,16 @@ class Program(nn.Module):
 
     def __init__(self, model: WorldModel, actor: Actor) -> None:
         super().__init__()
-        self.normaliser, self.encoder, self.rssm, self.actor = model.normaliser, model.encoder, model.rssm, actor
+        self.normaliser, self.encoder, self.dynamics = model.normaliser, model.encoder, model.dynamics
+        self.actor = actor
         self.sizes = [model.latent_size, model.action_size, 1]
         for name, values in _to_environment(model).items():
             self.register_buffer(name, torch.as_tensor(values, dtype=torch.bool if name == "whole" else torch.float32))
 
     def forward(self, observation: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         latent, previous, begun = state.split(self.sizes, -1)
-        latent = self.rssm.observe(latent, previous, self.encoder(self.normaliser(observation)), 1 - begun[:, 0])[0]
+        embedding = self.encoder(self.normaliser(observation))
+        latent = self.dynamics.observe(latent, previous, embedding, 1 - begun[:, 0])[0]
         unit = self.actor.mode(latent)
         action = unit @ self.matrix + self.offset
         action = torch.where(self.whole, action.round(), action).clamp(self.low, self.high)
@@ -47,9 +52,12 @@ class Program(nn.Module):
 
 
 def save_program(model: WorldModel, actor: Actor, action_repeat: int, path: Path) -> Path:
+    check_file(path := path.expanduser(), ".pt2", _is_our_program)
     program, batch = Program(model, actor).requires_grad_(False), torch.export.Dim("batch")
     example = torch.zeros(2, model.spaces.observation_size), torch.zeros(2, sum(program.sizes))
     exported = torch.export.export(program, example, dynamic_shapes=({0: batch}, {0: batch}))
+    for node in exported.graph.nodes:  # a stack trace names files on this machine
+        node.meta.pop("stack_trace", None)
     sizes = {
         "observation_size": example[0].shape[1],
         "state_size": example[1].shape[1],
@@ -61,8 +69,17 @@ def save_program(model: WorldModel, actor: Actor, action_repeat: int, path: Path
     return path.resolve()
 
 
+def _is_our_program(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith(f"/extra/{ABOUT}")]
+            return any(b'"action_repeat"' in archive.read(name) for name in names)
+    except zipfile.BadZipFile:
+        return path.with_name(RECORD).exists()  # one that was damaged, in an adaptation's own folder
+
+
 def _to_environment(model: WorldModel) -> dict[str, np.ndarray]:
-    """Each value of an action is linear in the flat one: an amount scaled, or a one-hot choice times its numbers."""
+    """Each value of an action is linear in the flat one: a scaled value, or a one-hot class times its number."""
     columns, place, choices = [], 0, iter(model.spaces.actions.discrete_parts)
     for _, leaf in leaves(model.spaces.action):
         if isinstance(leaf, gym_spaces.Box):

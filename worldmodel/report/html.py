@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from worldmodel.report.tables import number
+from worldmodel.report.tables import evaluation_cells, number
 
 
 def render(**content: Any) -> str:
@@ -15,6 +15,7 @@ def render(**content: Any) -> str:
     )
     environment.filters |= {
         "number": number,
+        "cells": evaluation_cells,
         "png": lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}",
     }
     return environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8")).render(content)

@@ -1,4 +1,4 @@
-"""How results show themselves in a notebook."""
+"""Results as rows of cells, which the terminal and notebooks both show."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -6,10 +6,22 @@ from typing import Any
 
 
 def number(value: Any) -> str:
-    """As many digits as a reader can use."""
+    """Format a value with as many digits as a reader can use."""
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def evaluation_cells(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    """What is known of an evaluation. Earlier releases did not store lengths or terminations."""
+    lengths, terminated, interval = (evaluation.get(name) for name in ("lengths", "terminated", "ci95"))
+    return {
+        "planner": evaluation.get("planner"),
+        "return": evaluation.get("mean"),
+        "95% interval": interval and " to ".join(map(number, interval)),
+        "mean length": sum(lengths) / len(lengths) if lengths else None,
+        "terminated": None if terminated is None else f"{terminated:.0%}",
+    }
 
 
 def facts_table(facts: Mapping[str, Any]) -> str:

@@ -1,24 +1,37 @@
 """The folders that adapting adds to a run: one for each reward, never written over."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 
-from tasks.errors import UserError
+from tasks.errors import RunError, UserError
+from worldmodel.progress import say
 from worldmodel.runs.folder import RunFolder, read_json, reading, write_json
 from worldmodel.runs.migrations import FORMAT_VERSION, migrate_record
 
-if TYPE_CHECKING:  # it loads dm_control, which `info` and `list` need not wait for
-    from tasks.rewards.base import Reward
-
-_RECORD, _LOCK = "adaptation.json", "writer.lock"
+RECORD, _LOCK = "adaptation.json", "writer.lock"
+_REQUIRED = {
+    "id",
+    "time",
+    "reward",
+    "source",
+    "label",
+    "steps",
+    "shots",
+    "planner",
+    "settings",
+    "forecast",
+    "evaluations",
+}
 
 
 class AdaptationFolder:
-    """It is made inside an unfinished adaptation's folder, and counts once it is published."""
+    """One stored policy. It is made inside an unfinished adaptation's folder, and counts once it is published."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,44 +48,53 @@ class AdaptationFolder:
 
     @classmethod
     def all_in(cls, run: RunFolder) -> list["AdaptationFolder"]:
-        """Oldest first."""
-        return [
-            cls(path) for path in sorted((file.parent for file in run.adaptations.glob(f"*/{_RECORD}")), key=_number)
-        ]
+        """Oldest first. One whose record is missing or damaged is among them, and says so when it is read."""
+        return [cls(path) for path in sorted(run.adaptations.glob("*"), key=_number) if _number(path) and path.is_dir()]
+
+    @classmethod
+    def readable_in(cls, run: RunFolder) -> tuple[list["AdaptationFolder"], list[str]]:
+        """Those whose records can be read, and what is wrong with each of the others."""
+        readable, problems = [], []
+        for each in cls.all_in(run):
+            try:
+                readable += [each] if each.record else []
+            except UserError as error:
+                problems.append(str(error))
+        return readable, problems
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        with reading(path := self.path / _RECORD):
-            return migrate_record(read_json(path), path)
+        try:
+            with reading(path := self.path / RECORD):
+                record = read_json(path)
+                if record.get("format_version", 1) <= FORMAT_VERSION and (missing := _REQUIRED - record.keys()):
+                    raise ValueError(f"it has no {', '.join(sorted(missing))}")
+        except UserError as error:
+            raise UserError(f"{error}. Restore it, or delete its folder and adapt again.") from error
+        with reading(path):
+            return migrate_record(record, path)
 
     def write(self, record: dict[str, Any]) -> None:
         self.record = record | {"format_version": FORMAT_VERSION}
-        write_json(self.path / _RECORD, self.record)
+        write_json(self.path / RECORD, self.record)
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
-        with filelock.FileLock(self.path.parent / _LOCK):
-            record = AdaptationFolder(self.path).record
-            self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
+        """A run that cannot be written is still worth evaluating, so that is no error."""
+        try:
+            with filelock.FileLock(self.path.parent / _LOCK):
+                record = AdaptationFolder(self.path).record
+                self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
+        except (OSError, RunError) as error:
+            say(f"This result is not recorded in the run. {error}")
 
 
-def choose(stored: list[AdaptationFolder], reward: "Reward | str", shots: int, steps: int | None) -> AdaptationFolder:
-    """Of those adapted to this very reward (or to this bare name), the newest with the most exploration."""
-
-    def fits(record: dict[str, Any]) -> bool:
-        if record["shots"] != shots or steps not in (None, record["steps"]):
-            return False
-        if isinstance(reward, str):
-            return bool(record["reward"] == reward)
-        return (record["reward"].partition("#")[0], record["source"]) == (reward.name, reward.source)
-
-    if matching := [each for each in stored if fits(each.record)]:
-        return max(reversed(matching), key=lambda each: each.record["steps"])
-    name = reward if isinstance(reward, str) else reward.name
-    have = sorted({"{reward} ({shots} shots, {steps} steps)".format(**each.record) for each in stored})
-    raise UserError(
-        f"No policy fits {name!r} as it is written now, with {shots} shots{f' at {steps} steps' if steps else ''}. "
-        f"Adapt to it first. Stored: {', '.join(have) or 'none'}."
-    )
+def names_apart(names: Iterable[str]) -> list[str]:
+    """Two rewards may share a name. The second `goal` becomes `goal#2`."""
+    apart: list[str] = []
+    for name in names:
+        numbered = (f"{name.partition('#')[0]}#{number}" for number in itertools.count(2))
+        apart.append(next(each for each in itertools.chain([name], numbered) if each not in apart))
+    return apart
 
 
 def _number(path: Path) -> int:

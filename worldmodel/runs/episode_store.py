@@ -16,7 +16,7 @@ _STEPS_A_FILE = 50_000
 
 
 class EpisodeStore:
-    """Sees the episodes that were there when it was opened, and those that it appends.
+    """It sees the episodes that were there when it was opened, and those that it appends.
 
     A file holds one or more episodes, and is named by the number of its first. At least `expected` must be there.
     """
@@ -33,7 +33,7 @@ class EpisodeStore:
         return self._count + len(self._waiting)
 
     def append(self, episode: Episode, wait: bool = False) -> None:
-        """With `wait`, it may stay in memory until `flush`, to share a file with those that follow."""
+        """With `wait`, the episode may stay in memory until `flush`, to share a file with those that follow."""
         self._waiting.append(episode)
         self._waiting_steps += episode.steps
         if not wait or episode.scene or episode.spaces.images or self._waiting_steps >= _STEPS_A_FILE:
@@ -52,7 +52,7 @@ class EpisodeStore:
         self._count = min(self._count, count)
 
     def read(self, until: int | None = None, without: Collection[str] = (), start: int = 0) -> Iterator[Episode]:
-        """One file at a time. With `until`, only what existed when the run had taken that many steps."""
+        """Read one file at a time. With `until`, give only what existed when the run had taken that many steps."""
         number = self._firsts[bisect_right(self._firsts, start) - 1] if start and self._firsts else 0
         while number < self._count:
             for episode in episode_files.read(self._file(number), self._spaces, without):

@@ -56,16 +56,23 @@ class RunFolder:
 
     @cached_property
     def spaces(self) -> Spaces:
-        return Spaces.from_description(self.manifest["spaces"])
+        with reading(self.path / MANIFEST):
+            return Spaces.from_description(self.manifest["spaces"])
 
     def holds_run(self) -> bool:
-        """False if a new run may start here. A folder that holds anything else is refused."""
+        """Whether a run was started here. A folder that holds anything else is refused."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a new or empty folder.")
         names = {entry.name for entry in self.path.glob("*")} - {_LOCK, MANIFEST + PARTIAL}
         if names and MANIFEST not in names:
-            raise UserError(f"{self.path} is not empty and is not a run. Give --out a new or empty folder.")
+            raise UserError(
+                f"{self.path} is not empty, and is not a run: it has no {MANIFEST}. Give --out a new or empty folder."
+            )
         return bool(names and self.manifest)
+
+    def has_begun(self) -> bool:
+        """Whether a run here has stored a step. Until then any other run may take its place."""
+        return self.holds_run() and bool(self.progress().steps or self._holds_work())
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -84,15 +91,21 @@ class RunFolder:
     def update_manifest(self, **entries: Any) -> None:
         before = self.manifest if self.holds_run() else {"format": FORMAT, "format_version": FORMAT_VERSION}
         self.manifest = before | entries
+        vars(self).pop("spaces", None)
         write_json(self.path / MANIFEST, self.manifest)
 
     def episodes(self) -> EpisodeStore:
         return EpisodeStore(self.path / "episodes", self.spaces, expected=self.progress().episodes)
 
     def progress(self) -> Progress:
-        """As of the last checkpoint."""
-        if not self.checkpoint.exists():
+        """How far the run was at its last checkpoint. A run writes an empty one before it stores anything."""
+        if not (self.checkpoint.exists() or self._holds_work()):
             return Progress()
+        if not self.checkpoint.exists():
+            raise UserError(
+                f"{self.checkpoint} is missing, and the run cannot go on without it. Its other files are left as "
+                "they are. Restore it from a copy, or explore into a new folder."
+            )
         with reading(self.checkpoint), safetensors.safe_open(self.checkpoint, "numpy") as file:
             return Progress(**json.loads(file.metadata()["progress"]))
 
@@ -106,6 +119,9 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, float]]:
         return read_rows(self.metrics)
 
+    def _holds_work(self) -> bool:
+        return any(self.path.glob("episodes/*.npz")) or bool(self.kept_steps()) or any(self.adaptations.glob("*"))
+
 
 @cache
 def versions() -> dict[str, str]:
@@ -118,7 +134,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from error
 
 
@@ -143,7 +159,15 @@ def write_rows(path: Path, rows: list[dict[str, float]]) -> None:
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
+def read_mlflow_note(folder: Path) -> dict[str, Any]:
+    """The note of a run or an adaptation. It can be made again from MLflow, so a damaged one counts as none."""
+    try:
+        return read_json(folder / MLFLOW_NOTE)
+    except UserError:
+        return {}
+
+
 def mlflow_location(folder: Path) -> dict[str, Any]:
     """Where a run, or an adaptation, was last mirrored to."""
-    note = read_json(folder / MLFLOW_NOTE) if (folder / MLFLOW_NOTE).exists() else {}
+    note = read_mlflow_note(folder)
     return {name: note.get(name) for name in ("tracking_uri", "run_id")}

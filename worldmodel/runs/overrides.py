@@ -1,6 +1,6 @@
 """Settings as users give them: in a file or as keywords, nested or by dotted names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,40 @@ COMPUTE = "compute."
 
 
 def gather(file: str | Path | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """By their dotted names. The keywords override the file."""
-    return (read_settings(file) if file is not None else {}) | dict(flatten(keywords))
+    """The settings of a file and of keywords, by their dotted names. The keywords override the file."""
+    return (read_settings(file) if file is not None else {}) | _each_once(flatten(keywords), "The call")
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
     """A YAML file's settings by their dotted names."""
     try:
-        # Values stay text, so that they read exactly as flags do.
-        settings = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
+        settings = yaml.load(Path(path).read_bytes(), _Loader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Could not read the config file {path}: {error}") from error
     if not isinstance(settings, dict):
         raise UserError(f"The config file {path} must hold `name: value` lines.")
-    return dict(flatten(settings))
+    return _each_once(flatten(settings), f"The config file {path}")
+
+
+class _Loader(yaml.BaseLoader):
+    """Values stay text, so that they read exactly as flags do. PyYAML itself keeps the last of two equal keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second time.")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _each_once(pairs: Iterable[tuple[str, Any]], source: str) -> dict[str, Any]:
+    settings = {}
+    for name, value in pairs:
+        if name in settings:
+            raise UserError(f"{source} gives {name} twice. Join the two, or remove one.")
+        settings[name] = value
+    return settings
 
 
 def only_compute(settings: Mapping[str, Any]) -> dict[str, Any]:

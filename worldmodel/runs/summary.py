@@ -10,16 +10,18 @@ from worldmodel.runs.folder import MANIFEST, RunFolder, mlflow_location
 
 def summarise(folder: RunFolder) -> dict[str, Any]:
     manifest, config = folder.manifest, folder.manifest["config"]
+    progress, (adaptations, problems) = folder.progress(), AdaptationFolder.readable_in(folder)
     return {
         "path": str(folder.path),
         "env": manifest["env"],
         "preset": manifest["preset"],
         **{name: config[name] for name in ("explorer", "learner", "obs", "seed", "action_repeat", "task_weight")},
         "budget": config["steps"],
-        **{name: getattr(folder.progress(), name) for name in ("steps", "episodes", "updates")},
+        **{name: getattr(progress, name) for name in ("steps", "episodes", "updates")},
         "kept_steps": folder.kept_steps(),
         "mlflow": mlflow_location(folder.path),
-        "adaptations": [_adaptation(each) for each in AdaptationFolder.all_in(folder)],
+        "adaptations": [_adaptation(each) for each in adaptations],
+        "problems": problems,
     }
 
 
@@ -37,5 +39,11 @@ def find_runs(root: Path) -> list[dict[str, Any]]:
 
 
 def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
-    names = ("reward", "label", "steps", "shots", "evaluations")
-    return {"folder": folder.path.name, **{name: folder.record[name] for name in names}}
+    """Results from other environments are listed apart, so that none is taken for the policy's own."""
+    record, evaluations = folder.record, folder.record["evaluations"]
+    return {
+        "folder": folder.path.name,
+        **{name: record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending")},
+        "evaluations": [each for each in evaluations if not each.get("env")],
+        "other_envs": [each for each in evaluations if each.get("env")],
+    }

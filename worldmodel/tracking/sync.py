@@ -5,6 +5,9 @@ so MLflow takes one that is sent twice for the same point.
 """
 
 import math
+import os
+import platform
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,8 +15,9 @@ from typing import Any
 
 import filelock
 
+from tasks.errors import UserError
 from worldmodel.runs.adaptations import AdaptationFolder
-from worldmodel.runs.folder import MLFLOW_NOTE, RunFolder, read_json, read_rows, write_json
+from worldmodel.runs.folder import MLFLOW_NOTE, RunFolder, read_mlflow_note, read_rows, write_json
 from worldmodel.tracking import backend
 
 _BATCH, _PARAMETER_BATCH = 900, 100  # what MLflow takes in one call
@@ -31,32 +35,52 @@ class MlflowSync:
         self._runs, self._uri, self._answered = runs, backend.without_credentials(uri), answered
         self.client = backend.connect(uri, runs)
         with backend.store_lock(runs):
-            if found := self.client.get_experiment_by_name(experiment):
-                self._experiment = found.experiment_id
-            else:
-                # Left alone, a database store puts artifacts in the current folder.
-                artifacts = None if uri.startswith(("http", "databricks")) else (runs / "mlflow-artifacts").as_uri()
-                self._experiment = self.client.create_experiment(experiment, artifacts, _TRAINING_VIEW)
+            self._experiment = self._open_experiment(experiment, uri)
 
     def send(self, folder: RunFolder) -> None:
+        """A damaged file is named after all that can be sent without it."""
         with filelock.FileLock(folder.path / "mlflow.lock"):
             run_id = self._send_exploration(folder)
-            for adaptation in AdaptationFolder.all_in(folder):
-                self._send_adaptation(adaptation, run_id)
+            adaptations, problems = AdaptationFolder.readable_in(folder)
+            for adaptation in adaptations:
+                try:
+                    self._send_adaptation(adaptation, run_id)
+                except UserError as error:
+                    problems.append(str(error))
+        if problems:
+            raise UserError(problems[0])
 
     def group(self, group: dict[str, str]) -> str:
         """The run that a comparison's runs are nested in."""
         with backend.store_lock(self._runs):
-            return str(self._run(group["id"], group["name"], {}, {}).info.run_id)
+            return str(self._folder_run(group["id"], self._runs, group["name"], {}).info.run_id)
+
+    def _open_experiment(self, default: str, uri: str) -> str:
+        name, number = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+        by_number = number and not name
+        found = (
+            self.client.get_experiment(str(number))
+            if by_number
+            else self.client.get_experiment_by_name(name or default)
+        )
+        if not found:
+            return str(self.client.create_experiment(name or default, backend.artifact_location(uri), _TRAINING_VIEW))
+        if found.lifecycle_stage != "active":
+            raise UserError(
+                f"its experiment {found.name!r} was deleted. Restore that with `mlflow experiments restore`, or set "
+                "MLFLOW_EXPERIMENT_NAME to another name"
+            )
+        return str(found.experiment_id)
 
     def _send_exploration(self, folder: RunFolder) -> str:
         manifest = folder.manifest
-        tags = {"run_folder": str(folder.path), "mlflow.note.content": _DESCRIPTION}
+        tags = {"mlflow.note.content": _DESCRIPTION}
         if "group" in manifest:
             tags["mlflow.parentRunId"] = self.group(manifest["group"])
         parameters = {name: manifest[name] for name in ("env", "preset")} | manifest["config"]
         parameters |= {f"version.{name}": version for name, version in manifest["versions"].items()}
-        run = self._run(manifest["id"], folder.path.name, tags, parameters)
+        run = self._folder_run(manifest["id"], folder.path, folder.path.name, tags)
+        self._log_parameters(run, parameters)
         run_id, there = str(run.info.run_id), run.data.tags
         self._note(folder.path, {"run_id": run_id})
 
@@ -76,13 +100,17 @@ class MlflowSync:
         return run_id
 
     def _send_adaptation(self, folder: AdaptationFolder, parent: str) -> None:
-        record, note = folder.record, folder.path / MLFLOW_NOTE
+        record = folder.record
         sent = {"parent": parent, "evaluations": len(record["evaluations"])}
-        if note.exists() and sent.items() <= read_json(note).items():
+        if sent.items() <= read_mlflow_note(folder.path).items():
             return
         tags = {"mlflow.parentRunId": parent, "label": record["label"]}
-        parameters = {name: record[name] for name in ("reward", "steps", "shots", "planner")} | record["settings"]
-        run = self._run(record["id"], f"{record['reward']} ({record['label']})", tags, parameters)
+        parameters = {
+            name: record[name] for name in ("reward", "steps", "shots", "tuned", "ending", "planner")
+        } | record["settings"]
+        found = [run for run in self._find(record["id"]) if run.data.tags.get("mlflow.parentRunId") == parent]
+        run = found[0] if found else self._create(record["id"], f"{record['reward']} ({record['label']})", tags)
+        self._log_parameters(run, parameters)
         run_id, at = run.info.run_id, {"steps": record["steps"], "time": record["time"]}
         if run.info.status != "FINISHED":
             forecast = {f"forecast/{name}": value for name, value in record["forecast"].items()}
@@ -90,28 +118,40 @@ class MlflowSync:
             self.client.log_text(run_id, record["source"], "reward.py")
             self.client.set_terminated(run_id)
         for evaluation in record["evaluations"][int(run.data.tags.get("evaluations", 0)) :]:
-            name, (low, high), at["time"] = f"return/{evaluation['planner']}", evaluation["ci95"], evaluation["time"]
-            episodes = [at | {"steps": i, f"{name}/episodes": each} for i, each in enumerate(evaluation["returns"])]
-            self._log(
-                run_id, [at | {name: evaluation["mean"], f"{name}/ci95_low": low, f"{name}/ci95_high": high}, *episodes]
-            )
+            self._log(run_id, _evaluation_rows(evaluation, record["steps"]))
         self.client.set_tag(run_id, "evaluations", sent["evaluations"])
         self._note(folder.path, {"run_id": run_id} | sent)
 
-    def _run(self, identity: str, name: str, tags: dict[str, Any], parameters: dict[str, Any]) -> Any:
+    def _folder_run(self, identity: str, path: Path, name: str, tags: dict[str, Any]) -> Any:
+        """A copy of a folder has the id of its original, and gets a run of its own. A moved folder keeps its run."""
+        place, found = {"run_folder": str(path), "host": platform.node()}, self._find(identity)
+        for run in found:
+            if run.data.tags.get("run_folder", str(path)) == str(path):
+                return run
+        noted = read_mlflow_note(path).get("run_id")
+        for run in found:
+            there = place | run.data.tags
+            is_gone = there["host"] == place["host"] and not Path(there["run_folder"]).exists()
+            if is_gone and noted in (None, run.info.run_id):
+                self.client.update_run(run.info.run_id, name=name)
+                self.client.set_tag(run.info.run_id, "run_folder", str(path))
+                return run
+        return self._create(identity, name, tags | place)
+
+    def _find(self, identity: str) -> list[Any]:
+        found = self.client.search_runs([self._experiment], f"tags.folder_id = '{_hexadecimal(identity)}'")
+        self._answered()
+        return list(found)
+
+    def _create(self, identity: str, name: str, tags: dict[str, Any]) -> Any:
+        return self.client.create_run(self._experiment, None, tags | {"folder_id": _hexadecimal(identity)}, name)
+
+    def _log_parameters(self, run: Any, parameters: dict[str, Any]) -> None:
         from mlflow.entities import Param
 
-        # The id is read from a file, so it is reduced to hexadecimal digits before it enters a query.
-        identity = f"{int(identity, 16):032x}"
-        found = self.client.search_runs([self._experiment], f"tags.folder_id = '{identity}'")
-        run = (
-            found[0] if found else self.client.create_run(self._experiment, None, tags | {"folder_id": identity}, name)
-        )
-        self._answered()
         missing = [Param(key, str(value)) for key, value in parameters.items() if key not in run.data.params]
         for start in range(0, len(missing), _PARAMETER_BATCH):
             self.client.log_batch(run.info.run_id, params=missing[start : start + _PARAMETER_BATCH])
-        return run
 
     def _log(self, run_id: str, rows: list[dict[str, Any]]) -> None:
         from mlflow.entities import Metric
@@ -127,6 +167,23 @@ class MlflowSync:
             self._answered()
 
     def _note(self, folder: Path, entries: dict[str, Any]) -> None:
-        note, entries = folder / MLFLOW_NOTE, {"tracking_uri": self._uri} | entries
-        if not note.exists() or read_json(note) != entries:
-            write_json(note, entries)
+        entries = {"tracking_uri": self._uri} | entries
+        if read_mlflow_note(folder) != entries:
+            write_json(folder / MLFLOW_NOTE, entries)
+
+
+def _evaluation_rows(evaluation: dict[str, Any], steps: int) -> list[dict[str, Any]]:
+    """A result from another environment than the explored one has names of its own, and never replaces `return/`."""
+    place = f"other_env/{re.sub(r'[^A-Za-z0-9_-]', '_', evaluation['env'])}/" if evaluation.get("env") else ""
+    planner, at = evaluation["planner"], {"steps": steps, "time": evaluation["time"]}
+    name, (low, high) = f"{place}return/{planner}", evaluation["ci95"]
+    row = at | {name: evaluation["mean"], f"{name}/ci95_low": low, f"{name}/ci95_high": high}
+    if lengths := evaluation.get("lengths"):
+        row[f"{place}length/{planner}"] = sum(lengths) / len(lengths)
+    row[f"{place}terminated/{planner}"] = evaluation.get("terminated")
+    return [row, *(at | {"steps": i, f"{name}/episodes": each} for i, each in enumerate(evaluation["returns"]))]
+
+
+def _hexadecimal(identity: str) -> str:
+    """An id is read from a file, so it is reduced to digits before it enters a query."""
+    return f"{int(identity, 16):032x}"

@@ -1,0 +1,33 @@
+"""Environment variables that we need for a while. The process is the user's, so each is put back."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+LOW_SPIN = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "300")}
+"""OpenMP reads this when torch loads. With its default, idle threads spin for so long that training beside any other
+busy process is ten times slower."""
+
+
+@contextmanager
+def environment_defaults(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set those of `variables` that the user has not set, and remove them afterwards."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Surround our imports of libraries, and remove the variables that those set as they load."""
+    before = set(os.environ)
+    os.environ.update({name: value for name, value in LOW_SPIN.items() if name not in before})
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before:
+            del os.environ[name]
