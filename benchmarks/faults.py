@@ -1,8 +1,8 @@
-"""Kill runs with SIGKILL at random moments, a third of them in the middle of a write, and resume them.
+"""Kill exploring and adapting with SIGKILL at random moments, a third of them in a write, and resume.
 
     python benchmarks/faults.py [--kills 50]
 
-Every run must end with the unbroken run's checkpoints and episodes, and with one MLflow point for each logged step.
+Every run must end with the unbroken run's checkpoints, episodes and policy, and one MLflow point for each logged step.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from provenance import provenance
 
 from worldmodel.api.explore import explore
 from worldmodel.tracking.backend import import_mlflow
+from worldmodel.training import trainer
 
 SETTINGS = {"preset": "tiny", "steps": 2400, "save.every": 300, "collect.episode_limit": 220, "collect.prefill": 200}
 
@@ -57,13 +58,23 @@ def run(out, after_seconds=None, at_write=None):
                 fsync(descriptor)
 
             os.fsync = torn
-        explore("dmc/reacher", out=out, **SETTINGS)
+        trainer._MOST_SECONDS_UNSAVED = 0.1  # so that so short an adaptation has checkpoints too
+        explored = explore("dmc/reacher", out=out, **SETTINGS)
+        if not explored.info()["adaptations"]:
+            explored.adapt("easy", shots=2)
+        explored.policy("easy", shots=2).evaluate(1)
 
     return in_child(work)
 
 
 def digest(out):
-    files = sorted([*out.glob("checkpoints/*.safetensors"), *out.glob("episodes/*.npz")])
+    files = sorted(
+        [
+            *out.glob("checkpoints/*.safetensors"),
+            *out.glob("episodes/*.npz"),
+            *out.glob("adaptations/0*/policy.safetensors"),
+        ]
+    )
     return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
@@ -93,12 +104,19 @@ def main():
         seconds, tries = time.perf_counter() - began, 0
         while len(outcomes) < kills:
             out, writing, tries = Path(folder, str(tries)), len(outcomes) % 3 == 0, tries + 1
-            moment = {"at_write": draw.randrange(24)} if writing else {"after_seconds": draw.uniform(0, seconds)}
+            moment = {"at_write": draw.randrange(40)} if writing else {"after_seconds": draw.uniform(0, seconds)}
             if run(out, **moment) == -signal.SIGKILL:  # else it ended first
+                adapting = any(out.glob("adaptations/unfinished-*"))
                 same = run(out) == 0 and digest(out) == digest(unbroken)
-                outcomes.append((writing, same, in_child(lambda out=out: check_mlflow(out)) == 0))
+                outcomes.append((writing, adapting, same, in_child(lambda out=out: check_mlflow(out)) == 0))
                 print(len(outcomes), moment, outcomes[-1], file=sys.stderr)
-    counts = dict(zip(("in_a_write", "identical", "logged_once"), map(sum, zip(*outcomes, strict=True)), strict=True))
+    counts = dict(
+        zip(
+            ("in_a_write", "while_adapting", "identical", "logged_once"),
+            map(sum, zip(*outcomes, strict=True)),
+            strict=True,
+        )
+    )
     print(json.dumps({"kills": kills} | counts | provenance(), indent=2))
 
 

@@ -21,6 +21,7 @@ from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.plan2explore import Plan2Explore
+from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import from_preset
 
 
@@ -42,7 +43,7 @@ def main():
         recorder.reset(seed=0)
         episode = [recorder.step(action, 0) for action in np.random.default_rng(0).uniform(-1, 1, (500, 6))][-1].episode
     config = from_preset("cpu")
-    spec = ExplorationSpec(None, config, None, EXPLORERS[config.explorer], episode.spaces, exact=True)
+    spec = ExplorationSpec(RunFolder("unused"), config, None, EXPLORERS[config.explorer], episode.spaces, exact=True)
     with compute_context(config.compute, seed=0) as device:
         small, large = (Plan2Explore(spec, device, DistributedContext()) for _ in range(2))
         for module in (small, large):

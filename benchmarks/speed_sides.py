@@ -77,7 +77,7 @@ def count(*modules):
 
 def ours(config, stopwatch, with_task):
     import worldmodel
-    from worldmodel.adaptation.task_module import TaskModule
+    from worldmodel.adaptation.task_policy import TaskPolicy
     from worldmodel.core.nn import compute
     from worldmodel.exploration import plan2explore, train
 
@@ -86,8 +86,7 @@ def ours(config, stopwatch, with_task):
             super().__init__(*arguments)
             parts = [self.learner.model, self.explorer.planner.actor, self.explorer.planner.critics]
             if with_task:
-                self.task = TaskModule(self.agent.model, config.adapt)
-                self._optimisers = self.configure_optimizers()
+                self.task = TaskPolicy(self.agent.model, config.adapt)
                 parts += [self.task.reward.head, self.task.policy.actor, self.task.policy.critics]
                 self.explorer.learn = self.beside_task(self.explorer.learn)
             stopwatch.facts["parameters"] = count(*parts)
@@ -105,11 +104,11 @@ def ours(config, stopwatch, with_task):
                 stopwatch.facts["gflop_per_update"] = counter.get_total_flops() / 1e9
             stopwatch.time(super().learn)
 
-        def training_step(self, batch):
+        def explore(self):
             # As in SheepRL, the random steps at the start earn no updates.
             if self.episode_log.steps < config.collect.prefill:
                 self.episode_log.actions = 0
-            super().training_step(batch)
+            super().explore()
 
     train.Plan2Explore = Timed
     settings = config.flat() | {"steps": 200_000, "action_repeat": ACTION_REPEAT}

@@ -4,21 +4,23 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from planners.registry import EXPLORERS
+from planners.registry import find
 from tasks.spaces.observations import Spaces
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.plan2explore import Plan2Explore
+from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import from_preset
 
 
 def exploration(device="cpu", noise=0.0, action_space=None, **settings):
     """In its replay, the next observation is the action just taken, plus `noise`."""
     torch.manual_seed(0)
-    config = from_preset("tiny").override(settings)
+    name, explorer = find(settings.pop("explorer", "disagreement"))
+    config = from_preset("tiny").override(explorer.defaults).override(settings | {"explorer": name})
     spaces = Spaces(Box(-9, 9, (2,)), action_space or Box(-1, 1, (2,)))
     module = Plan2Explore(
-        ExplorationSpec(None, config, None, EXPLORERS[config.explorer], spaces, False),
+        ExplorationSpec(RunFolder("unused"), config, None, explorer, spaces, False),
         torch.device(device),
         DistributedContext(),
     )
@@ -36,3 +38,16 @@ def weights(module):
 
 def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def strike(monkeypatch, owner, method, mishaps):
+    """Make each mishap happen at its call of the method, counted over all runs. Returns the calls."""
+    real, calls = getattr(owner, method), []
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        mishaps.get(len(calls), lambda: None)()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, counted)
+    return calls

@@ -8,6 +8,11 @@ import torch
 import worldmodel as wm
 from tasks.envs import dmc
 from tests.environments import Slider, near
+from tests.learners import same, strike
+from worldmodel.adaptation.few_shot import FewShotModule
+from worldmodel.runs.checkpoints import read_tensors
+from worldmodel.runs.episode_store import EpisodeStore
+from worldmodel.training import offline
 
 
 def explored_files(path):
@@ -34,11 +39,9 @@ def test_mpc_solves_it_with_the_policy_and_with_none(slider, right):
     assert slider.policy(near(1), planner="mpc").evaluate(4).mean > -5
     untrained = slider.adapt(near(-1), planner="mpc", adapt={"updates": 0})
     evaluation = untrained.evaluate(4)
-    assert (evaluation.mean > -7, evaluation.ms_per_action > 0, untrained.forecast.expected_return) == (
-        True,
-        True,
-        None,
-    )
+    assert evaluation.mean > -7
+    assert evaluation.ms_per_action > 0
+    assert untrained.forecast.expected_return is None
     with pytest.raises(wm.UserError, match="only --planner mpc"):
         slider.adapt(near(1), adapt={"updates": 0})
 
@@ -64,18 +67,19 @@ def test_few_shot_keeps_its_episodes_apart_and_says_what_it_is(slider, right):
     evaluation = policy.evaluate()
     assert (policy.label, evaluation.label, policy.summary(evaluation)["zero_shot"]) == ("few-shot", "few-shot", False)
     assert evaluation.mean > -5
-    assert len(list(policy.path.glob("episodes/*.npz"))) == 3
+    assert len(EpisodeStore(policy.path / "episodes", slider.model.spaces)) == 3
     assert explored_files(slider.path) == before
     assert slider.policy(near(1)).label == "zero-shot"
     assert slider.policy(near(1), shots=3).path == policy.path
 
 
-def test_at_uses_only_the_data_that_existed_then(slider):
-    calls = []
-    policy = slider.adapt(
-        lambda before, action, after: calls.append(1) or 0.0, at="1k", adapt={"updates": 1, "reward_updates": 1}
-    )
-    assert (len(calls), policy.summary(None)["steps"]) == (1000, 1000)
+def test_at_uses_the_model_and_the_data_that_existed_then(slider):
+    policy = slider.adapt("env", at="1k", adapt={"updates": 1, "reward_updates": 1})
+    kept, stored = read_tensors(slider.path / "checkpoints/model-1000.safetensors"), policy.agent.model.state_dict()
+    assert same(stored, kept)
+    assert not same(stored, slider.model.state_dict())
+    assert policy.forecast.rewarded_actions / policy.forecast.rewarded_share == pytest.approx(1000)
+    assert policy.steps == policy.evaluate(1).steps == 1000
     with pytest.raises(wm.UserError, match="Kept: 1000, 2000, 4000"):
         slider.adapt("env", at=3000)
 
@@ -117,3 +121,46 @@ def test_a_run_folder_never_makes_us_import(slider, tmp_path):
     (copy / "run.json").write_text(json.dumps(manifest | {"env": f"{tmp_path}/trap.py:make"}))
     with pytest.raises(wm.UserError, match="--env"):
         wm.load(copy).adapt("env", shots=1)
+
+
+def test_few_shot_keeps_the_zero_shot_policy_when_tuning_spoils_it(slider, right, monkeypatch):
+    collect = FewShotModule._collect
+
+    def spoil(module, turn):
+        if turn:
+            module.tuned.policy.actor.network.output.bias.data.fill_(-9)
+        collect(module, turn)
+
+    monkeypatch.setattr(FewShotModule, "_collect", spoil)
+    policy = slider.adapt(near(1), shots=2)
+    assert policy.summary(None)["tuned"] is False
+    assert policy.evaluate().returns == right.evaluate().returns
+
+
+def test_few_shot_takes_the_tuned_policy_when_its_episodes_show_a_gain(slider):
+    policy = slider.adapt(near(1), shots=8, adapt={"updates": 1, "reward_updates": 1, "shot_updates": 20})
+    assert policy.summary(None)["tuned"] is True
+    assert policy.evaluate().mean > -8
+
+
+def test_adapting_while_exploring_uses_one_checkpoint(tmp_path, monkeypatch, untracked):
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=600)
+    strike(monkeypatch, offline, "read_tensors", {1: lambda: wm.explore(Slider, out=run.path, steps=800)})
+    policy = run.adapt("env", adapt={"updates": 1, "reward_updates": 1})
+    assert policy.steps == 800
+    assert same(policy.agent.model.state_dict(), read_tensors(run.path / "checkpoints/model-800.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"adapt.reward_batch": "1e10"},
+        {"adapt.actor.starts": "1e9"},
+        {"adapt.actor.units": "1e6"},
+        {"shots": "1e9"},
+        {"mpc.samples": "1e9"},
+    ],
+)
+def test_huge_settings_are_refused_at_once(slider, options):
+    with pytest.raises(wm.UserError, match=next(iter(options))):
+        slider.adapt(lambda *_: pytest.fail("relabelled"), **options)

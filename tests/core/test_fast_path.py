@@ -1,12 +1,16 @@
 """The fast path computes what eager float32 does, and could be captured whole."""
 
+import gc
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from gymnasium.spaces import Discrete
+from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -15,11 +19,12 @@ import worldmodel as wm
 from tests.environments import Slider, near
 from tests.learners import exploration, same, weights
 from worldmodel.adaptation.dataset import sample_indices
-from worldmodel.adaptation.task_module import TaskModule
-from worldmodel.core.nn.compute import ComputeSettings, compute_context
-from worldmodel.core.nn.cuda_graph import CudaGraph
+from worldmodel.adaptation.task_policy import TaskPolicy
+from worldmodel.core.nn.compute import ComputeSettings, compiled, compute_context
+from worldmodel.core.nn.cuda_graph import CudaGraph, outside_graph
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+OLD_GPU = SimpleNamespace(name="old", major=6, minor=1)
 EAGER = {"device": "cpu", "precision": "float32", "compile": False, "threads": 1}
 
 
@@ -29,7 +34,9 @@ def one_update(**compute):
     module = exploration(**{"train.learning_rate": 1e-9, "train.ensemble_learning_rate": 1e-9})
     with compute_context(ComputeSettings(**EAGER | compute), seed=0):
         metrics = module.update()
-    return metrics, [torch.cat([g.flatten() for g in each._gradients]) for each in module.configure_optimizers()]
+    return metrics, [
+        torch.cat([weight.grad.flatten() for weight in each.state]) for each in module.configure_optimizers()
+    ]
 
 
 @pytest.mark.filterwarnings("error:Training runs uncompiled")
@@ -53,7 +60,16 @@ def trace(function):
     return {str(node.target) for node in graph.nodes if node.op == "call_function"}
 
 
-@pytest.mark.parametrize("settings", [{}, {"task_weight": 1}, {"explorer": "random"}, {"action_space": Discrete(2)}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"task_weight": 1},
+        {"explorer": "disagreement,rnd"},
+        {"explorer": "plan2explore"},
+        {"action_space": Discrete(2)},
+    ],
+)
 def test_the_whole_update_traces_as_one_graph_with_no_host_reads(settings):
     operations = trace(exploration(**settings).update)
     assert {"aten.randint.default", "aten._fused_adam_.tensor_lr", "aten._foreach_lerp_.Scalar"} <= operations
@@ -62,7 +78,7 @@ def test_the_whole_update_traces_as_one_graph_with_no_host_reads(settings):
 
 def test_adapting_and_acting_trace_too():
     module = exploration()
-    learner, latent = TaskModule(module.agent.model, module.config.adapt, members=3), torch.randn(100, 40)
+    learner, latent = TaskPolicy(module.agent.model, module.config.adapt, members=3), torch.randn(100, 40)
     cumulative, state = torch.ones(3, 100).cumsum(1), module.agent.initial(2)
 
     def adapt():
@@ -83,13 +99,48 @@ def test_the_trace_would_catch_a_host_read():
 def test_it_runs_with_no_compiler(tmp_path):
     script = """
 import torch
-from worldmodel.core.nn.compute import ComputeSettings, accelerated, fused
-with accelerated(ComputeSettings(device="cpu"), 0):
-    print(fused(lambda x: (x * x + 1).sum())(torch.ones(3, requires_grad=True)).item())
+from worldmodel.core.nn.compute import ComputeSettings, compute_context, compiled
+with compute_context(ComputeSettings(device="cpu"), 0):
+    print(compiled(lambda x: (x * x + 1).sum())(torch.ones(3, requires_grad=True)).item())
 """
     missing = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | missing, capture_output=True, text=True)
-    assert (result.stdout.strip(), "runs uncompiled" in result.stderr) == ("6.0", True)
+    assert result.stdout.strip() == "6.0"
+    assert "runs uncompiled" in result.stderr
+
+
+@pytest.mark.parametrize("failure", [lambda: TritonMissing(None), lambda: GPUTooOldForTriton(OLD_GPU, None)])
+def test_it_runs_where_a_gpu_has_no_compiler(failure, monkeypatch):
+    def fail(*_):
+        raise failure()
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    with compute_context(ComputeSettings(device="cpu"), 0), pytest.warns(match="runs uncompiled"):
+        assert compiled(lambda x: x + 1)(torch.ones(())) == 2
+
+
+def test_a_capture_defers_the_host_work_and_no_garbage_is_collected_during_it(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: events.append("replay")))
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+
+    def update():
+        events.append(f"collecting: {gc.isenabled()}")
+        outside_graph(lambda: events.append("host"))
+
+    graph = CudaGraph(update, torch.device("cpu"))
+    graph._stream, graph._calls = "a stream", 3
+    graph()
+    graph()
+    assert events == ["collecting: False", "replay", "host", "replay", "host"]
+    assert gc.isenabled()
+
+
+def test_compiling_leaves_the_environment_variables_as_they_were():
+    before = dict(os.environ)
+    with compute_context(ComputeSettings(device="cpu"), 0):
+        assert "worldmodel" in os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    assert dict(os.environ) == before
 
 
 @needs_cuda

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -9,9 +10,10 @@ from torch.testing import assert_close
 from planners.mpc import mppi_weights
 from planners.returns import lambda_returns, survival
 from tasks.spaces.observations import Spaces
+from tests.learners import exploration
 from worldmodel.adaptation.dataset import sample_indices
 from worldmodel.core.ensemble import spread
-from worldmodel.core.model_learner import inverse_error_weights
+from worldmodel.core.model_learner import inverse_error_weights, kl_scale
 from worldmodel.core.nn.copies import ema_update, frozen_view, target_copy
 from worldmodel.core.nn.distributions import Gaussian, kl_divergence, squashed_sample
 from worldmodel.core.nn.layers import MLP, Linear
@@ -106,26 +108,24 @@ def test_soap_is_adam_until_its_first_turn():
     ours, x = Linear(3, 2), torch.randn(8, 3)
     theirs = target_copy(ours).requires_grad_(True)
     soap, adam = Soap(ours.parameters(), 0.1, clip=1e9), torch.optim.Adam(theirs.parameters(), 0.1, (0.9, 0.99))
-    for updates in (1, 2, 3):
-        soap.minimise(ours(x).square().sum())
-        soap.refresh(updates)
-        adam.zero_grad()
-        theirs(x).square().sum().backward()
-        adam.step()
+    for _ in range(3):
+        for optimiser, network in ((soap, ours), (adam, theirs)):
+            optimiser.zero_grad()
+            network(x).square().sum().backward()
+            optimiser.step()
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_soap_fits_a_network_closer_than_adam_does():
     waves, losses = torch.randn(4, 8), []
-    for turning in (True, False):
+    for kind in ("soap", "adam"):
         network = MLP(4, 32, 2, 8)
-        optimiser = Soap(network.parameters(), 0.01, clip=1e9)
-        for updates in range(1, 601):
+        optimiser = Soap(network.parameters(), 0.01, clip=1e9, kind=kind)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: min(1, 2 - done / 300))
+        for _ in range(600):
             x = torch.randn(128, 4)
-            optimiser.learning_rate.fill_(0.01 * min(1, 2 - updates / 300))
             optimiser.minimise((network(x) - (x @ waves).sin()).square().mean())
-            if turning:
-                optimiser.refresh(updates)
+            schedule.step()
         x = torch.randn(4000, 4)
         losses.append((network(x) - (x @ waves).sin()).square().mean().item())
     assert losses[0] < losses[1] / 1.5
@@ -144,3 +144,46 @@ def test_precision_favours_exact_features_and_keeps_the_mean_error():
     weight = inverse_error_weights(error, share)
     assert (weight[0] / weight[1]).item() == pytest.approx(0.992 / 0.030, rel=1e-4)
     assert (share * weight * error).sum().item() == pytest.approx(0.5)
+
+
+def test_soap_goes_on_from_its_state_dict_as_it_would_have():
+    network, x = MLP(3, 8, 1, 2), torch.randn(16, 3)
+    optimiser = Soap(network.parameters(), 0.01, clip=1)
+    for _ in range(3):
+        optimiser.minimise(network(x).square().mean())
+    twin = copy.deepcopy(network)
+    second = Soap(twin.parameters(), 0.5, clip=1)
+    second.load_state_dict(copy.deepcopy(optimiser.state_dict()))
+    for _ in range(3):  # past its first change of basis
+        optimiser.minimise(network(x).square().mean())
+        second.minimise(twin(x).square().mean())
+    assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
+
+
+def test_weight_decay_shrinks_matrices_and_spares_biases():
+    layer = Linear(2, 2)
+    for parameter in layer.parameters():
+        torch.nn.init.ones_(parameter)
+    Soap(layer.parameters(), 0.1, clip=1, weight_decay=0.5).minimise(0 * layer(torch.ones(1, 2)).sum())
+    assert_close(layer.weight.detach(), torch.full((1, 2, 2), 0.95))
+    assert layer.bias.tolist() == [[1, 1]]
+
+
+def test_the_kl_pulls_less_in_small_observations():
+    assert [kl_scale(features) for features in (2, 12, 24, 90)] == [0.05, 0.25, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kl_part"),
+    [({}, 1 + 0.3 * 0.05), ({"train.kl_scaling": False}, 1.3), ({"train.free_nats": 5}, 0)],
+)
+def test_the_models_loss_by_hand(settings, kl_part):
+    """Both decodings miss two features by 1 and 3, and the posterior's 8 means lie one deviation from the prior's."""
+    learner = exploration(**settings).learner
+    for layer in (learner.model.decoder.vector.output, learner.model.dynamics.prior_head):
+        torch.nn.init.zeros_(layer.weight)
+    std, zero = torch.full((1, 1, 8), math.log(1 + math.exp(-1)) + 0.03), torch.zeros(1, 1)
+    loss, _, metrics = learner._loss(tensor([[[1.0, 3.0]]]), zero, zero, torch.zeros(1, 1, 40), Gaussian(std, std))
+    continuation = math.log(1 + math.exp(-3))
+    assert [value.item() for value in metrics.values()] == pytest.approx([5, 5, 4, continuation], rel=1e-5)
+    assert loss.item() == pytest.approx(24 * (3 * 5 + 10 * 5) + 4 * kl_part + continuation, rel=1e-6)

@@ -2,14 +2,17 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch.testing import assert_close
 
 import worldmodel as wm
 from planners.reward_head import RewardHead
 from tests.environments import Echo, Slider, near
 from tests.learners import exploration, same, weights
+from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.runs.checkpoints import read_tensors
 
 
@@ -80,8 +83,8 @@ def test_clipping_reaches_every_member_of_the_ensemble():
     module = exploration()
     encoded = replayed_by(module)
     module.learner.learn_ensemble(encoded._replace(embedding=encoded.embedding + 1e4))
-    gradients = module.learner.ensemble_optimiser._gradients
-    assert_close(torch.cat([each.flatten(1) for each in gradients], 1).norm(dim=1), torch.ones(5))
+    means = [state["mean"].flatten(1) for state in module.learner.ensemble_optimiser.state.values()]
+    assert_close(torch.cat(means, 1).norm(dim=1), torch.full((5,), 0.1))  # a tenth of the first gradient
 
 
 def test_an_imagined_rollout_feeds_its_own_states_back(monkeypatch):
@@ -135,11 +138,33 @@ def test_a_time_limit_is_not_a_termination(terminates, tmp_path):
     assert (continues > 0.5).tolist() == [True] * 7 + [not terminates]
 
 
-def test_rewards_are_shifted_only_where_episodes_never_terminate():
-    reward = RewardHead(exploration().agent.model, units=8)
-    reward.calibrate(torch.tensor([[-16.0, 0.0]]), terminates=False)
-    assert reward.offset.item() == -8
-    reward.calibrate(torch.tensor([[-16.0, 0.0]]), terminates=True)
-    assert reward.offset.item() == 0
-    latent = torch.randn(1, 4, 40)
-    assert reward(latent).isfinite().all()
+def test_what_terminating_is_worth_and_that_the_head_gives_rewards_back_in_their_own_units():
+    rewards, latent = torch.tensor([[-16.0, 0.0], [1.0, 3.0]]).double(), torch.randn(2, 40)
+    endless = LatentDataset(latent, rewards, torch.zeros(2), None, None, 0)
+    ending = endless._replace(terminal=torch.tensor([0.0, 1.0]))
+    assert endless.offsets([False, False]).tolist() == [[-8], [2]]
+    assert ending.offsets([False, False]).tolist() == [[-16], [0]]
+    assert ending.offsets([True, True]).tolist() == [[0], [0]]
+    head, states = RewardHead(exploration().agent.model, units=8, members=2), latent.expand(2, -1, -1)
+    head.calibrate(rewards, ending.offsets([False, False]))
+    for _ in range(150):
+        head.fit(states, rewards)
+    assert_close(head.predict(states), rewards.float(), atol=0.2, rtol=0)
+
+
+def test_the_default_explorer_covers_more_than_random_actions(tmp_path, untracked):
+    class Corridor(Slider):
+        """Far longer than random actions wander."""
+
+        observation_space = Box(-20, 20, (1,))
+
+        def step(self, action):
+            self.x, self.steps = self.x + 0.4 * float(action[0]), self.steps + 1
+            return np.float32([self.x]), 0.0, False, self.steps == 50, {}
+
+    def coverage(**explorer):
+        settings = {"preset": "tiny", "steps": 3200, "collect": {"envs": 8, "actions_per_update": 16}}
+        run = wm.explore(Corridor, out=tmp_path / str(len(explorer)), **settings, **explorer)
+        return run.coverage(lambda observation: round(observation[0]))
+
+    assert coverage() > 1.5 * coverage(explorer="random")

@@ -17,10 +17,11 @@ from mlflow import MlflowClient
 import worldmodel as wm
 from tasks.envs.recorder import Recorder
 from tests.environments import Slider, near
-from tests.learners import same
+from tests.learners import same, strike
 from worldmodel.core.nn.soap import Soap
 from worldmodel.exploration.plan2explore import Plan2Explore
 from worldmodel.runs.checkpoints import read_tensors
+from worldmodel.runs.folder import RunFolder
 
 # Episodes end, and the replay wraps, several times.
 SHORT = {"preset": "tiny", "steps": 1200, "save.every": 250, "collect.episode_limit": 130, "collect.capacity": 200}
@@ -49,23 +50,10 @@ def crash():
     raise MemoryError
 
 
-def strike(monkeypatch, owner, method, mishaps):
-    """At these calls of the method, counted over all runs."""
-    real, calls = getattr(owner, method), []
-
-    def counted(*arguments, **options):
-        calls.append(1)
-        mishaps.get(len(calls), lambda: None)()
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(owner, method, counted)
-    return calls
-
-
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("dmc/reacher", {}),
+        ("dmc/reacher", {"explorer": "disagreement,rnd"}),
         ("dmc/cartpole", {"explorer": "simhash", "noise": 2, "action_repeat": 2}),
         ("tv-maze-noise", {"explorer": "reachability"}),
         ("chain-9", {"explorer": "noisy-nets"}),
@@ -143,7 +131,7 @@ def test_after_kill_9_no_worker_is_left_and_the_command_ends_as_the_unbroken_one
     flags = [f"--{name}={value}" for name, value in settings.items()]
     command = [sys.executable, "-m", "worldmodel", "explore", "dmc/cartpole", "--out", tmp_path / "run", *flags]
     with psutil.Popen([*command, "--compute.workers=1"], stderr=subprocess.DEVNULL) as process:
-        while not (tmp_path / "run/checkpoints/latest.safetensors").exists():
+        while not RunFolder(tmp_path / "run").progress().steps:
             assert process.poll() is None
             time.sleep(0.01)
         workers = process.children()

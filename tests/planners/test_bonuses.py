@@ -1,6 +1,5 @@
 """For each bonus, the property that defines it."""
 
-import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,19 +7,16 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-import worldmodel as wm
 from planners.objectives.base import Sizes, Transitions
 from planners.objectives.bonus import Bonus
 from planners.objectives.counts import Count, PseudoCount, SimHash, pseudo_count
-from planners.objectives.disagreement import Disagreement, FeatureDisagreement
+from planners.objectives.disagreement import Disagreement, DisagreementSettings, FeatureDisagreement
 from planners.objectives.features import Features
 from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.reachability import Reachability
 from planners.objectives.rnd import Rnd
 from tasks.spaces.observations import Spaces
-from tests.environments import Dot, Slider
-from tests.learners import exploration
 
 
 def arriving(states):
@@ -36,9 +32,8 @@ def watch(objective, transitions, times=1):
 def train(objective, draw, updates):
     """The mean score of each batch before it was learned from."""
     bonus, scores = Bonus(objective, torch.device("cpu")), []
-    for update in range(1, updates + 1):
+    for _ in range(updates):
         scores.append(bonus.learn(draw())[1]["bonus/mean"].item())
-        bonus.optimiser.refresh(update)
     return np.array(scores)
 
 
@@ -96,12 +91,18 @@ def test_prediction_error_tires_of_a_fan_and_never_of_a_tv_where_disagreement_do
     assert spread[-20:].mean() < 0.35 * spread[0]
 
 
-@pytest.mark.parametrize(("amounts", "expected"), [(1, [8, 0.75]), (0, [4, 1.5])])
-def test_disagreement_is_the_spread_over_the_expected_noise_or_with_choices_its_root(continuous, expected):
+@pytest.mark.parametrize(
+    ("continuous", "settings", "expected"),
+    [(1, {}, [8, 0.75]), (0, {}, [4, 1.5]), (1, {"measure": "variance", "noise_power": 0}, [8, 18])],
+)
+def test_disagreement_is_the_spread_over_the_expected_noise_or_with_discrete_actions_its_root(
+    continuous, settings, expected
+):
     model = SimpleNamespace(latent_size=2, action_size=1, actions=SimpleNamespace(continuous=continuous))
-    model.ensemble = SimpleNamespace(disagreement=lambda state, action: state[:, 0])
-    model.rssm = SimpleNamespace(expected_noise=lambda state: state[:, 1])
-    assert Disagreement(model).score(arriving([[2, 0.25], [3, 4]])).tolist() == expected
+    model.ensemble = SimpleNamespace(forward=lambda state, action: torch.stack([state[:, :1], -state[:, :1]]))
+    model.dynamics = SimpleNamespace(expected_noise=lambda state: state[:, 1])
+    objective = Disagreement(model, DisagreementSettings(**settings))
+    assert objective.score(arriving([[2, 0.25], [3, 4]])).tolist() == expected
 
 
 def test_icm_ignores_noise_unless_the_agent_has_the_remote():
@@ -166,37 +167,3 @@ def test_features_keep_their_scale_once_settled_and_make_pictures_small():
     settled = features(image)
     features.track(0 * image)
     assert (settled.shape, torch.equal(features(image), settled)) == ((1, 256), True)
-
-
-def test_a_task_reward_and_a_bonus_keep_a_critic_and_a_discount_each():
-    module = exploration(explorer="rnd", task_weight=2)
-    actor_critic = module.explorer.planner
-    metrics = module.explorer.learn(module.learner.learn_model(module.replay.sample(16, 4))[0])
-    assert {"bonus/loss", "bonus/head_loss", "reward/loss"} <= metrics.keys()
-    assert [(each.weight, each.discount, each.non_episodic) for each in actor_critic.streams] == [
-        (1, None, True),
-        (2, 0.985, False),
-    ]
-    assert len(actor_critic.critics) == 2
-
-
-@pytest.mark.parametrize(
-    "explorer", ["pseudo-count", "icm", "prediction-error", "reachability", "learning-progress", "count"]
-)
-def test_each_bonus_drives_the_actor_from_pictures(explorer, tmp_path):
-    run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=120, explorer=explorer, collect={"prefill": 80})
-    row = run.metrics()[-1]
-    assert all(math.isfinite(row[name]) for name in ("bonus/mean", "bonus/head_loss", "actor/return"))
-
-
-def test_ones_own_objective_steers_the_explorer(tmp_path):
-    class Left(wm.Objective):
-        def score(self, transitions):
-            return -transitions.next_state[..., 0]
-
-    settings = {"preset": "tiny", "steps": 2400, "collect": {"envs": 8, "actions_per_update": 16}}
-    run = wm.explore(Slider, out=tmp_path / "run", explorer=Left, **settings)
-    assert np.mean([episode.rewards.sum() for episode in run.episodes()][-16:]) < -10
-    assert run.adapt("env").label == "zero-shot"
-    with pytest.raises(wm.UserError, match="Name it again"):
-        wm.explore(Slider, out=run.path, steps=3000)
