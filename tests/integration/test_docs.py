@@ -5,12 +5,16 @@
 
 import json
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import matplotlib as mpl
 import pytest
 
+import worldmodel as wm
 from tests.conftest import needs_renderer
 from worldmodel.cli import main
 from worldmodel.evaluation import filming
@@ -77,3 +81,15 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_reference_is_built_from_the_code_and_is_up_to_date(tmp_path):
+    assert runpy.run_path(str(ROOT / "docs/make_settings.py"))["page"]() == (ROOT / "docs/settings.md").read_text(
+        "utf-8"
+    )
+    subprocess.run(
+        [sys.executable, "-m", "mkdocs", "build", "--strict", "-q", "-d", tmp_path / "site"], cwd=ROOT, check=True
+    )
+    page = (tmp_path / "site/api/index.html").read_text("utf-8")
+    assert [name for name in wm.__all__ if f"worldmodel.{name}" not in page] == []
+    assert "with no environment step unless" in page

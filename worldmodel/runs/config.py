@@ -100,19 +100,31 @@ class Config:
     task_weight: Weight = 0.0
     """The weight on the environment's own reward while exploring. Above 0, no result is zero-shot."""
     collect: CollectSettings = CollectSettings()
+    """How experience is collected while exploring with a world model."""
     model: ModelSettings = ModelSettings()
+    """The world model's architecture."""
     train: LearnerSettings = LearnerSettings()
+    """How the world model and its ensemble learn."""
     actor: ActorSettings = ActorSettings()
+    """The explorer's actor and critics."""
     objectives: ObjectivesSettings = ObjectivesSettings()
+    """The objectives of explorers that learn in imagination. `own` is for any that you wrote."""
     dqn: DqnSettings = DqnSettings()
+    """Explorers whose learner is `dqn`."""
     tabular: TabularSettings = TabularSettings()
+    """Explorers whose learner is `tabular`."""
     go_explore: GoExploreSettings = GoExploreSettings()
+    """The two Go-Explore explorers."""
     adapt: AdaptSettings = AdaptSettings()
+    """How a policy is trained for a reward."""
     mpc: MpcSettings = MpcSettings()
+    """MPC around a trained policy."""
     mpc_alone: MpcSettings = MpcSettings(samples=128, horizon=16, deviation=0.8)
     """With no trained policy to follow and no critic to close its plans, MPC must look wider and further."""
     save: SaveSettings = SaveSettings()
+    """What is saved, and how often."""
     compute: ComputeSettings = ComputeSettings()
+    """How the work runs on this machine. These settings are not kept with a run."""
 
     def view(self) -> ObservationConfig:
         height, width = map(int, self.size.split("x"))
