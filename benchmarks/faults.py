@@ -21,7 +21,7 @@ from pathlib import Path
 from provenance import provenance
 
 from worldmodel.api.explore import explore
-from worldmodel.tracking.backend import import_mlflow
+from worldmodel.tracking.backend import quiet_mlflow
 from worldmodel.training import trainer
 
 SETTINGS = {"preset": "tiny", "steps": 2400, "save.every": 300, "collect.episode_limit": 220, "collect.prefill": 200}
@@ -91,7 +91,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     kills, draw, outcomes = parser.parse_args().kills, random.Random(0), []
-    import_mlflow()
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
     import torch._dynamo  # noqa: F401
 
@@ -121,4 +120,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with quiet_mlflow():
+        main()

@@ -17,7 +17,7 @@ from pathlib import Path
 from provenance import provenance
 
 from worldmodel.runs.folder import RunFolder, mlflow_location
-from worldmodel.tracking.backend import import_mlflow
+from worldmodel.tracking.backend import quiet_mlflow
 
 STEPS = 200_000
 
@@ -53,7 +53,6 @@ def training_seconds(out):
 
 
 def main():
-    import_mlflow()
     from mlflow import MlflowClient
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -86,4 +85,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with quiet_mlflow():
+        main()

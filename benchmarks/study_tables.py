@@ -10,6 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from provenance import provenance
 from tables import DOCS, fill, markdown
 
 from worldmodel.comparison.results import RECORD
@@ -55,7 +56,9 @@ def main():
         if not found:
             continue
         environments = {name: each["explorers"] for name, each in found.items()}
-        (RESULTS / f"{study}.json").write_text(json.dumps(environments) + "\n")
+        (RESULTS / f"{study}.json").write_text(
+            json.dumps({"commit": provenance()["commit"], "environments": environments}) + "\n"
+        )
         sections[study] = table(environments, columns)
         if figure:
             shutil.copyfile(folder / study / f"{figure}.png", DOCS / f"study_{study}.png")

@@ -53,7 +53,7 @@ def policies_for(run, rewards, arguments):
         return {policy.name: policy for policy in (run.policy(reward, **which) for reward in rewards)}, None
     except wm.UserError:
         began = time.perf_counter()
-        return run.adapt(rewards, preset=arguments.preset, **which), time.perf_counter() - began
+        return run.adapt(rewards, **which), time.perf_counter() - began
 
 
 def explored_seconds(run, steps):

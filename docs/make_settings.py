@@ -17,8 +17,9 @@ INTRODUCTION = """# Settings
 <!-- Made by `make docs` from the code. Change the docstrings there, not this page. -->
 
 Each setting is a flag (`--model.units 256`), a line in a YAML file (`--config FILE`) and a keyword argument
-(`model={"units": 256}`). Flags and keywords override the file, which overrides the preset. Counts may be written `500k`,
-`5e5` or `500_000`. After exploring, only `seed`, `adapt.*`, `mpc.*`, `mpc_alone.*` and `compute.*` can still be chosen.
+(`model={"units": 256}`). Flags and keywords override the file, which overrides the preset.
+Counts may be written `500k`, `5e5` or `500_000`.
+After exploring, only `seed`, `adapt.*`, `mpc.*`, `mpc_alone.*` and `compute.*` can still be chosen.
 
 The defaults are the `cpu` preset's, with the other presets' in brackets where they differ. Some explorers change
 defaults too: `worldmodel explore ENV --print-config` shows the values that a run would use.

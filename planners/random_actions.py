@@ -58,12 +58,7 @@ class StickyRandomActions(Planner):
             action = mixed if barred is None else torch.where(barred, action, mixed)
         return action, torch.cat([held, own], 1)
 
-    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor | None = None) -> None:  # TEMPORARY
-        latent = (
-            fresh.state.new_zeros(len(first), self.planner.actor.network.hidden[0].weight.shape[1])
-            if latent is None and hasattr(self.planner, "actor")
-            else latent
-        )
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         self.planner.watch(fresh, first, latent)
 
     def learn(self, encoded: EncodedBatch) -> Metrics:

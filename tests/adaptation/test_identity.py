@@ -95,3 +95,20 @@ def test_the_logged_source_has_its_numbers_and_helpers_but_no_strings():
     source = source_of(reach)
     assert all(part in source for part in ("GOAL = [1.5, 2.0]", "def distance", "def reach"))
     assert TOKEN not in source
+
+
+def test_a_policy_is_evaluated_on_a_heavier_robot_and_the_result_is_kept_apart(tmp_path):
+    for name, mass in (("light", 1), ("heavy", 9)):
+        (tmp_path / f"{name}.xml").write_text(
+            f"""<mujoco><worldbody><body><joint name="x" type="slide" axis="1 0 0"/><geom size=".1" mass="{mass}"/>
+            </body></worldbody><actuator><motor joint="x" ctrlrange="-1 1"/></actuator></mujoco>"""
+        )
+
+    def momentum(physics):
+        return physics.data.qvel[0] * physics.model.body_mass[1]
+
+    run = wm.explore(
+        str(tmp_path / "light.xml"), out=tmp_path / "run", preset="tiny", steps=200, env_kwargs={"episode_steps": 50}
+    )
+    assert run.adapt(momentum, **QUICK).evaluate(1).env is None
+    assert wm.load(run.path, env=str(tmp_path / "heavy.xml")).policy(momentum).evaluate(1).env == "heavy.xml"

@@ -188,11 +188,7 @@ class Adaptation:
         config, steps = self._config, self._context.folder.manifest["episode_steps"]
         if not steps:  # the environment states no time limit, but may have shown one
             episodes = self._store.read(self._steps, without=BULK)
-            if shown := [
-                len(each)
-                for each in episodes
-                if getattr(each, "truncated", not each.terminated) or config.explorer == DATASET
-            ]:
+            if shown := [len(each) for each in episodes if each.truncated or config.explorer == DATASET]:
                 return max(shown)
         limit = config.collect.episode_limit
         return -(-min(steps or limit, limit) // (config.action_repeat or 1))

@@ -1,13 +1,14 @@
 """Which stored policy belongs to a reward. A function's text cannot tell, so it is known by its values."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from tasks.envs.registry import EnvFactory
 from tasks.errors import UserError
 from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
@@ -33,7 +34,7 @@ def fingerprint(context: RunContext, reward: Reward, labels: Sequence[np.ndarray
     spread = np.linspace(0, stored - 1, count, dtype=int)
     extremes = [np.argmax([(sign * each).max() for each in labels[:stored]]) for sign in (1, -1)]
     episodes = sorted({int(number) for number in (*spread, *extremes)})
-    values = _values(context, reward, episodes)
+    values = _values(context, reward, context.simulated([reward]), episodes)
     tolerance = 1e-6 * values.std() + 1e-12 * np.abs(values).max()  # another processor may round otherwise
     return {"episodes": episodes, "values": _condensed(values).tolist(), "tolerance": float(tolerance)}
 
@@ -43,17 +44,27 @@ class RewardMatcher:
 
     def __init__(self, context: RunContext, reward: Reward) -> None:
         self._context, self._reward = context, reward
-        self._values: Callable[[tuple[int, ...]], np.ndarray] = cache(lambda numbers: _values(context, reward, numbers))
+        reads_physics = reward.is_own and reward.reads_simulator
+        environment, self._other = context.evaluation_env(reward) if reads_physics else (None, None)
+        self._values = cache(lambda episodes: _values(context, reward, environment, episodes))
 
     def __call__(self, folder: AdaptationFolder) -> bool:
         record, reward = folder.record, self._reward
-        if record["reads"] != reward.reads:
-            return False
+        same_text = (record["reward"].partition("#")[0], record["source"]) == (reward.name, reward.source)
+        if record["reads"] != reward.reads or not reward.is_own:
+            return same_text
         if not (stored := record["fingerprint"]):
-            same_text = (record["reward"].partition("#")[0], record["source"]) == (reward.name, reward.source)
-            return same_text and (not reward.is_own or self._gives_its_forecast(folder))
-        now = _condensed(self._values(tuple(stored["episodes"])))
-        return reward.is_own and bool(np.abs(now - stored["values"]).max() <= stored["tolerance"])
+            return same_text and (bool(self._other) or self._gives_its_forecast(folder))
+        difference = _condensed(self._values(tuple(stored["episodes"]))) - stored["values"]
+        if np.abs(difference).max() <= stored["tolerance"]:
+            return True
+        # Another robot's physics can give other values for the same states, so there only the text is left to go by.
+        return bool(self._other) and same_text and self._has_only_one_meaning(record)
+
+    def _has_only_one_meaning(self, record: dict[str, Any]) -> bool:
+        records = [each.record for each in AdaptationFolder.all_in(self._context.folder)]
+        alike = [each for each in records if (each["source"], each["steps"]) == (record["source"], record["steps"])]
+        return all(each["fingerprint"] == record["fingerprint"] for each in alike)
 
     def _gives_its_forecast(self, folder: AdaptationFolder) -> bool:
         """A policy of format 1 has no fingerprint, but its forecast holds the best return among the episodes."""
@@ -83,9 +94,9 @@ def choose(context: RunContext, reward: Reward | str, shots: int, steps: int | N
     )
 
 
-def _values(context: RunContext, reward: Reward, episodes: Iterable[int]) -> np.ndarray:
+def _values(context: RunContext, reward: Reward, environment: EnvFactory | None, episodes: Iterable[int]) -> np.ndarray:
     store = context.folder.episodes()
-    with closing(Labeller([reward], context.simulated([reward]))) as label:
+    with closing(Labeller([reward], environment)) as label:
         return np.concatenate([label(next(store.read(start=number)))[:, 0] for number in episodes])
 
 

@@ -1,6 +1,8 @@
 """An adapted policy, as users hold it."""
 
 import dataclasses
+import os
+import re
 import statistics
 import time
 from pathlib import Path
@@ -120,11 +122,11 @@ class Policy:
 
     def video(self, seed: int = 0) -> Video:
         """One episode, also saved as a GIF in the adaptation's folder. It needs a renderer, and no reward."""
+        environment, other = self._context.evaluation_env(self._reward)
         with compute_context(dataclasses.replace(self._config.compute, precision="float32", compile=False), seed):
-            video = film(
-                self._context.environment(self._reward), self.act, self._config, episode_seed(self._config.seed, seed)
-            )
-        return video.save(self.path / f"video-{self.planner}.gif")
+            video = film(environment, self.act, self._config, episode_seed(self._config.seed, seed))
+        name = "-".join(["video", self.planner, *re.findall(r"\w+", other or "")])
+        return video.save(self.path / f"{name}.gif") if os.access(self.path, os.W_OK) else video
 
     def export(self, path: str | Path | None = None) -> Path:
         """Write the actor as a `torch.export` program, which runs with torch alone."""
@@ -149,7 +151,7 @@ class Policy:
 
         with BackgroundSync(run.path.parent, lambda: run.manifest["env"], log):
             pass
-        return folder, logged[0] if logged else str(folder)
+        return folder, logged[0] if logged else folder.as_uri()
 
     def summary(self, evaluation: Evaluation | None) -> dict[str, Any]:
         """This policy's entry in `--json` output."""
@@ -174,16 +176,14 @@ class Policy:
             raise UserError(
                 f"The reward {self.name!r} gives other values than when it was adapted to. Adapt to it again."
             )
-        environment, other = context.environment(reward), None
+        environment, other = context.evaluation_env(reward)
         exact = dataclasses.replace(config.compute, precision="float32", compile=False)  # as `act` computes
         with compute_context(exact, seeds[0]) as device:
             agent = self._build(device)
             if at_random:
                 agent = Agent(agent.model, RandomPolicy(agent.model))
             rollouts = roll_out(agent, environment, config, seeds, f"Evaluating {self.name}")
-        returns = [
-            float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], context.simulated([reward]))
-        ]
+        returns = [float(rewards.sum()) for rewards in relabel(rollouts.episodes, [reward], environment)]
         return Evaluation(
             reward=self.name,
             label="random" if at_random else self.label,

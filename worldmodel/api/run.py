@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +25,7 @@ from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.exploration_stats import exploration_stats
 from worldmodel.export import minari
 from worldmodel.report.tables import facts_table
-from worldmodel.runs.adaptations import AdaptationFolder
+from worldmodel.runs.adaptations import AdaptationFolder, names_apart
 from worldmodel.runs.config import ADAPTATION_SECTIONS
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.overrides import gather
@@ -184,13 +183,7 @@ def _steps(at: int | str | None) -> int | None:
 
 
 def _named_apart(rewards: list[Reward]) -> list[Reward]:
-    """Two lambdas become `lambda` and `lambda#2`."""
     if not rewards:
         raise UserError("Give at least one reward.")
-    seen: Counter[str] = Counter()
-    named = []
-    for reward in rewards:
-        seen[reward.name] += 1
-        count = seen[reward.name]
-        named.append(reward if count == 1 else dataclasses.replace(reward, name=f"{reward.name}#{count}"))
-    return named
+    names = names_apart(reward.name for reward in rewards)
+    return [dataclasses.replace(reward, name=name) for reward, name in zip(rewards, names, strict=True)]

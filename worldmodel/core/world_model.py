@@ -71,11 +71,6 @@ class WorldModel(nn.Module):
     def device(self) -> torch.device:
         return self.normaliser.mean.device
 
-    @property
-    def rssm(self) -> Dynamics:
-        """TEMPORARY"""
-        return self.dynamics
-
     def embed(self, observation: Tensor) -> Tensor:
         embedding: Tensor = self.encoder(self.normaliser(observation))
         return embedding

@@ -68,9 +68,6 @@ class Soap(torch.optim.Optimizer):
                     self._step_group(group, parameters)
         return loss
 
-    def refresh(self, updates: int) -> None:
-        """TEMPORARY"""
-
     def moments(self) -> dict[str, Tensor]:
         """The state as tensors by flat names, which is what a checkpoint holds."""
         states = enumerate(self.state.values())
