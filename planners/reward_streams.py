@@ -82,7 +82,7 @@ class IntrinsicReward(RewardStream):
         if not self._watches:
             return
         next_latent = self._perceive(latent, fresh.action, fresh.next_state, torch.zeros_like(first))
-        seen = self._read(fresh, Transitions(latent, fresh.action, next_latent))
+        seen = self._read(fresh, Transitions(latent.clone(), fresh.action, next_latent))
         if self.recent:  # at an episode's first transition, the objective still remembers the last episode
             self.recent.add(next_latent, self.bonus.objective.score(seen) * (1 - first))
         self.bonus.objective.watch(seen, first)

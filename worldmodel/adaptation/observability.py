@@ -14,7 +14,8 @@ SUSPECT_ERROR = 0.8
 """A reward head's held-out error, over a constant's, above which the reward is looked into."""
 _HOPELESS_ERROR = 0.9
 _FOLDS, _UNITS, _UPDATES, _BATCH = 4, 64, 300, 128
-_FEWEST_ROWS, _MOST_ROWS, _RARE_KURTOSIS = 900, 50_000, 12
+_FEWEST_ROWS, _AMPLE_ROWS, _MOST_ROWS = 900, 20_000, 50_000
+_RARE_KURTOSIS, _SLOW_CHANGE = 12, 0.02
 
 
 def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np.ndarray]) -> None:
@@ -25,6 +26,10 @@ def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np
     rewards = np.concatenate(labels)
     centred = (rewards - rewards.mean()) / max(rewards.std(), 1e-300)
     if len(labels) < 2 or len(rewards) < _FEWEST_ROWS or not 0 < (centred**4).mean() < _RARE_KURTOSIS:
+        return
+    # With few rows a sharp reward is hard to fit too. Only a slow one, such as a position, is then surely hidden.
+    change = np.concatenate([np.diff(label) for label in labels]) / rewards.std()
+    if len(rewards) < _AMPLE_ROWS and not (change.size and (change**2).mean() < _SLOW_CHANGE):
         return
     every, folds, rows = len(rewards) // _MOST_ROWS + 1, min(_FOLDS, len(labels)), []
     for number, (episode, label) in enumerate(zip(episodes, labels, strict=True)):
@@ -37,7 +42,7 @@ def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np
     if (error := _cross_validated_error(table[:, :-2], table[:, -2], table[:, -1].long(), folds)) > _HOPELESS_ERROR:
         raise UserError(
             f"The reward {name!r} does not follow from what the agent observes: predicted from observations and "
-            f"actions, its error on other episodes is {error:.2f} times a constant's. A policy could not steer by it. "
+            f"actions, its error on other episodes is {error:.2f} times its standard deviation. A policy could not steer by it. "
             "Reward something that is observed, such as a velocity in place of a position, or explore with "
             "observations that include what it reads."
         )
@@ -56,4 +61,4 @@ def _cross_validated_error(inputs: torch.Tensor, target: torch.Tensor, fold: tor
             optimiser.minimise((network(inputs[rows]).squeeze(-1) - target[rows]).square().mean(1).sum())
     with torch.no_grad():
         predicted = network(inputs, shared=True).squeeze(-1).gather(0, fold[None])[0]
-    return float((predicted - target).norm() / (constant[fold] - target).norm())
+    return float((predicted - target).square().mean().sqrt())
