@@ -1,6 +1,7 @@
 """Explore once, solve later: reward-free exploration with a world model, and zero-shot adaptation."""
 
 import importlib
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from worldmodel import process
@@ -41,12 +42,10 @@ __all__ = [
     "tolerance",
 ]
 
-with process.importing():
-    import gymnasium
-
-gymnasium.register("worldmodel/Chain-v0", "tasks.envs.chain:Chain")
-gymnasium.register("worldmodel/TrapChain-v0", "tasks.envs.chain:Chain", kwargs={"traps": True})
-gymnasium.register("worldmodel/TvMaze-v0", "tasks.envs.tv_maze:TvMaze")
+# This registers the diagnostics with Gymnasium. Where `tasks` is a file of the user's, our first use says so.
+with process.importing(), suppress(ImportError):
+    check_not_shadowed()
+    importlib.import_module("tasks.envs.diagnostics")
 
 # Imported on first use, so that `worldmodel --help` does not wait for torch.
 _HOMES = {

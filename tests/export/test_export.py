@@ -80,6 +80,7 @@ def test_nested_spaces_and_pictures_go_there_and_back(tmp_path):
     run = wm.explore(partial(Anything, observations, actions), out=tmp_path / "run", preset="tiny", steps=30)
     again = wm.import_minari(run.export_minari(), out=tmp_path / "again", preset="tiny", adapt={"reward_updates": 1})
     for ours, theirs in zip(run.episodes(), again.episodes(), strict=True):
+        assert theirs.truncated == ours.truncated
         np.testing.assert_array_equal(theirs.flat_observations, ours.flat_observations)
         np.testing.assert_allclose(flatten(actions, theirs.actions[-1]), flatten(actions, ours.actions[-1]), atol=1e-5)
 

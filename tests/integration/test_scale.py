@@ -24,7 +24,7 @@ class Spied(SuiteEnv):
 
     def step(self, action):
         Spied.steps += 1
-        if os.environ["LOCAL_RANK"] == "1" and Spied.steps == int(os.environ.get("STOP_AT", 0)):
+        if os.environ.get("LOCAL_RANK") == "1" and Spied.steps == int(os.environ.get("STOP_AT", 0)):
             os.kill(os.getpid(), signal.SIGTERM)
         return super().step(action)
 

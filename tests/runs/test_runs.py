@@ -29,6 +29,21 @@ def test_another_run_is_never_written_over(cartpole, env, settings, message):
     assert (cartpole / "run.json").read_bytes() == before
 
 
+@pytest.mark.usefixtures("untracked")
+def test_a_run_is_not_resumed_in_another_environment_of_the_same_name(tmp_path):
+    def slider(speed):
+        class Geared(Slider):
+            def step(self, action):
+                return super().step(speed * action)
+
+        return Geared
+
+    wm.explore(slider(1), out=tmp_path, preset="tiny", steps=40)
+    with pytest.raises(wm.UserError, match="holds another run"):
+        wm.explore(slider(0.5), out=tmp_path, steps=80)
+    assert wm.explore(slider(1), out=tmp_path, steps=80).info()["steps"] == 80
+
+
 @pytest.mark.parametrize("name", ["thesis.tex", "run.json"])
 def test_a_folder_of_something_else_is_never_written_to(name, tmp_path):
     (tmp_path / name).write_text("{}")
@@ -71,7 +86,7 @@ def test_a_million_large_frames_are_refused_with_what_they_need(tmp_path, monkey
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50e9))
     large = partial(Anything, Box(0, 255, (256, 256, 3), np.uint8), Discrete(2))
     with pytest.raises(wm.UserError, match=r"GB of memory and \d\d\d\.\d GB of disk.*only 50.0 GB of disk"):
-        wm.explore(large, out=tmp_path / "run", preset="tiny", steps="1M", compute={"memory": "8000M"})
+        wm.explore(large, out=tmp_path / "run", preset="tiny", steps="1M", compute={"memory": "64000M"})
     assert not (tmp_path / "run").exists()
 
 

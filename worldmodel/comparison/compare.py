@@ -57,7 +57,7 @@ def compare(
     processes = min(
         len(envs) * len(named) * len(numbers), available_cores() if jobs is None else checked_count("jobs", jobs, 1)
     )
-    if jobs is None and "collect.envs" in given and any(":" in name for name in envs):
+    if jobs is None and "collect.envs" in given and not all(resolve(each).builtin for each in envs.values()):
         processes = 1  # the user has said how many instances of their own environment may be open
     if processes > 1 or ray:
         given = {"compute.threads": 1, "compute.workers": 0} | given

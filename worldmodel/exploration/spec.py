@@ -12,6 +12,7 @@ from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.probe import EnvInfo, probe
 from worldmodel.runs.checkpoints import read_tensors
 from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
+from worldmodel.runs.context import env_differences
 from worldmodel.runs.episode_store import BULK
 from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import default_preset, from_preset, stored_config
@@ -47,7 +48,6 @@ class ResolvedConfig(NamedTuple):
     explorer: ExplorerSpec
     env_kwargs: dict[str, Any]
     found: EnvInfo | None
-    environment: EnvFactory | None
     unused: dict[str, str]
     """The settings that the user changed to no effect, each with the reason."""
 
@@ -80,13 +80,12 @@ def resolve(request: Request) -> ResolvedConfig:
 
     reuses_kwargs = manifest and request.env_kwargs is None
     kwargs = manifest["env_kwargs"] if manifest and reuses_kwargs else registry.checked_kwargs(request.env_kwargs)
-    found, environment = None, None
+    found = None
     if request.env is not None:
-        environment = registry.resolve(request.env, kwargs, config.view())
-        found = probe(environment)
+        found = probe(registry.resolve(request.env, kwargs, config.view()))
         learner = choose_learner(config.explorer, explorer, config.learner, found.spaces, found.can_snapshot)
         config = config.override({"learner": learner, "action_repeat": config.action_repeat or found.action_repeat})
-        _check_sense(config, explorer, environment.name)
+        _check_sense(config, explorer, found.environment)
     learners = _possible_learners(config, explorer)
     images = bool(found.spaces.images) if found else config.obs != "state"
     fitted = _fitted(config, learners, images, found.episode_steps if found else None)
@@ -95,28 +94,29 @@ def resolve(request: Request) -> ResolvedConfig:
     )
     reasons = {name: _why_unused(name, config, explorer, learners, images or not found) for name in changed}
     unused = {name: reason for name, reason in reasons.items() if reason}
-    return ResolvedConfig(preset, config, explorer, kwargs, found, environment, unused)
+    return ResolvedConfig(preset, config, explorer, kwargs, found, unused)
 
 
 def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpec, dict[str, Any], str]:
     """Check that the run can start. Returns it, the entries of a new run's manifest, and a description for the user."""
     resolved.refuse_unused()
-    config, found, environment = resolved.config, resolved.found, resolved.environment
-    assert found and environment
-    entries: dict[str, Any] = {
-        "env": environment.name,
-        "env_kwargs": resolved.env_kwargs,
-        "spaces": found.spaces.describe(),
-    }
+    config, found = resolved.config, resolved.found
+    assert found
+    environment, spaces = found.environment, found.spaces
     if folder.has_begun():
-        _check_resume(folder, entries, config)
-        _check_files(folder)
+        _check_resume(folder, resolved, found)
+        spaces = folder.spaces
     done = folder.progress().steps
     needs = preflight.check_room(found, config, folder, done)
-    spec = ExplorationSpec(
-        folder, config, environment, resolved.explorer, found.spaces, found.can_snapshot, needs.spill
-    )
-    entries |= {"episode_steps": found.episode_steps, "preset": resolved.preset}
+    spec = ExplorationSpec(folder, config, environment, resolved.explorer, spaces, found.can_snapshot, needs.spill)
+    entries = {
+        "env": environment.name,
+        "env_kwargs": resolved.env_kwargs,
+        "env_identity": found.identity,
+        "spaces": spaces.describe(),
+        "episode_steps": found.episode_steps,
+        "preset": resolved.preset,
+    }
     return spec, entries, preflight.summary(environment.name, found, config, needs, done)
 
 
@@ -164,10 +164,10 @@ def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set
     return None
 
 
-def _check_sense(config: Config, explorer: ExplorerSpec, env_name: str) -> None:
+def _check_sense(config: Config, explorer: ExplorerSpec, environment: EnvFactory) -> None:
     if config.task_weight and not explorer.follows_rewards:
         raise UserError(f"The {config.explorer} explorer cannot follow a reward. Use --task-weight with another.")
-    if env_name.startswith("mujoco:") and (config.task_weight or config.stop_at_success):
+    if environment.origin == "model file" and (config.task_weight or config.stop_at_success):
         name = "task_weight" if config.task_weight else "stop_at_success"
         raise UserError(f"A model file has no reward, so {name} has nothing to go by. Give a reward to `adapt`.")
     if not (config.task_weight or config.bonus_weight):
@@ -185,20 +185,23 @@ def _check_sense(config: Config, explorer: ExplorerSpec, env_name: str) -> None:
         )
 
 
-def _check_resume(folder: RunFolder, entries: dict[str, Any], config: Config) -> None:
+def _check_resume(folder: RunFolder, resolved: ResolvedConfig, found: EnvInfo) -> None:
     manifest, has_weights = folder.manifest, folder.progress().steps or folder.kept_steps()
     free = _FREE_ON_RESUME if has_weights else _FREE_ON_RESUME + _FREE_BEFORE_WEIGHTS
-    pairs = {"env": (manifest["env"], entries["env"])} | stored_config(manifest).differences(config)
+    pairs = {"env": (manifest["env"], found.environment.name)} | stored_config(manifest).differences(resolved.config)
     differences = [
         f"{name} is {there} there and {here} here"
         for name, (there, here) in pairs.items()
         if there != here and not name.startswith(free)
     ]
-    stored, given = manifest["env_kwargs"], entries["env_kwargs"]
+    stored, given = manifest["env_kwargs"], resolved.env_kwargs
     if keys := sorted(key for key in stored | given if stored.get(key, ...) != given.get(key, ...)):
         differences.append(f"env_kwargs differs in {', '.join(keys)}")  # a value may be a secret
-    if entries["spaces"] != manifest["spaces"]:
+    if found.spaces != folder.spaces:
         differences.append("the observation or action space differs")
+    if not differences:
+        _check_files(folder)
+        differences = env_differences(folder, found.environment, replay=True)
     if differences:
         raise UserError(f"{folder.path} holds another run: {'; '.join(differences)}. Give --out a new folder.")
 

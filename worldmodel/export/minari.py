@@ -40,10 +40,10 @@ def write(folder: Path, labelled: Iterable[tuple[Episode, np.ndarray]], spaces: 
         storage = minari.dataset.minari_storage.MinariStorage.new(
             draft / "data", spaces.observation, spaces.action, jpeg_encoding=False
         )
-        # Minari sorts a Dict's keys, and so would change the order of the flat values.
-        ours = {"spaces": spaces.describe(), "action_repeat": action_repeat}
-        storage.update_metadata({"dataset_id": folder.name, "minari_version": minari.__version__, _OURS: ours})
-        for episode, rewards in labelled:
+        unfinished = []
+        for number, (episode, rewards) in enumerate(labelled):
+            if not (episode.terminated or episode.truncated):  # to Minari every episode has ended
+                unfinished.append(number)
             last = np.arange(len(episode)) == len(episode) - 1
             buffer = minari.data_collector.EpisodeBuffer(
                 seed=episode.seed,
@@ -55,6 +55,9 @@ def write(folder: Path, labelled: Iterable[tuple[Episode, np.ndarray]], spaces: 
                 infos={},
             )
             storage.update_episodes([buffer])
+        # Minari sorts a Dict's keys, and so would change the order of the flat values.
+        ours = {"spaces": spaces.describe(), "action_repeat": action_repeat, "unfinished": unfinished}
+        storage.update_metadata({"dataset_id": folder.name, "minari_version": minari.__version__, _OURS: ours})
     return folder.resolve()
 
 
@@ -83,6 +86,7 @@ def open_dataset(name: str | Path) -> Dataset:
 
 def read(dataset: Dataset) -> Iterator[Episode]:
     spaces, grid, clock = dataset.spaces, Grid(dataset.spaces, None), 0
+    unfinished = dataset.source.storage.metadata.get(_OURS, {}).get("unfinished", ())
     for data in dataset.source.iterate_episodes():
         if not (count := len(data)):
             continue
@@ -108,6 +112,7 @@ def read(dataset: Dataset) -> Iterator[Episode]:
             cells=np.array([grid.cell(row) for row in flat[1:]], np.int32),
             scene={},
             terminated=bool(data.terminations[-1]),
+            truncated=bool(data.truncations[-1]) and data.id not in unfinished,
             began=clock,
         )
         clock += count

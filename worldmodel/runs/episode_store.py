@@ -36,7 +36,7 @@ class EpisodeStore:
         """With `wait`, the episode may stay in memory until `flush`, to share a file with those that follow."""
         self._waiting.append(episode)
         self._waiting_steps += episode.steps
-        if not wait or episode.scene or episode.spaces.images or self._waiting_steps >= _STEPS_A_FILE:
+        if not wait or episode.spaces.images or self._waiting_steps >= _STEPS_A_FILE:
             self.flush()
 
     def flush(self) -> None:
