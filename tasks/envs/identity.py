@@ -136,6 +136,8 @@ def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> list[_Fact]
             vector = stepper.spaces.split(stepper.reset(episode.seed))[0]
             facts.append((0, "", vector.astype(float)))
             for step, turn in enumerate(_turns(episode), 1):
+                if episode.action_masks is None and not stepper.allows(episode.unit_actions[turn]):
+                    return facts  # format 1 ignored masks
                 try:
                     ((flat, reward),) = stepper.hold(episode.unit_actions[turn])
                 except (UserError, RunError):  # a random environment may mask the stored action

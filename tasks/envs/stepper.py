@@ -44,7 +44,7 @@ class Stepper:
 
         `step` stands in for the environment's, to watch it.
         """
-        if not self._allows(action):
+        if not self.allows(action):
             raise RunError(f"The agent chose an action that {self._name} had masked, at step {self.steps}.")
         last, step = min(self.steps + self._action_repeat, self._step_limit), step or self.env.step
         while True:
@@ -65,10 +65,10 @@ class Stepper:
                     f"Gymnasium, with one boolean for each of the two flags. It returned {repr(result)[:200]}."
                 ) from None
             yield self._see(observation, info), reward if type(reward) is float else self._number(reward)
-            if self.ended or self.steps == last or not self._allows(action):
+            if self.ended or self.steps == last or not self.allows(action):
                 return
 
-    def _allows(self, action: np.ndarray) -> bool:
+    def allows(self, action: np.ndarray) -> bool:
         return self.mask is None or not action[~self.mask].any()
 
     def _see(self, observation: Any, info: Any) -> np.ndarray:

@@ -29,6 +29,7 @@ class Actions:
             self._parts.append((leaf, slice(start, self.size)))
         if not self.size:
             raise UserError(f"The action space {space} is empty, so an agent could change nothing.")
+        self._spans = [span(leaf) if isinstance(leaf, spaces.Box) else None for leaf, _ in self._parts]
         self.discrete = isinstance(space, spaces.Discrete)
         self._numbers = list(np.arange(space.n, dtype=space.dtype) + space.start) if self.discrete else []  # type: ignore[attr-defined]
 
@@ -36,7 +37,10 @@ class Actions:
         """The environment's own action."""
         if self.discrete:  # a tabular learner's whole step is quicker than the general way
             return self._numbers[unit.argmax()]
-        flat = [_gymnasium_flat(leaf, unit[indices]) for leaf, indices in self._parts]
+        flat = [
+            _gymnasium_flat(leaf, unit[indices], ends)
+            for (leaf, indices), ends in zip(self._parts, self._spans, strict=True)
+        ]
         return spaces.unflatten(self.space, np.concatenate(flat))
 
     def to_unit(self, action: Any) -> np.ndarray:
@@ -119,10 +123,10 @@ def _ravel(values: Any) -> np.ndarray:
     return np.concatenate([_ravel(each) for each in values]) if isinstance(values, list | tuple) else np.ravel(values)
 
 
-def _gymnasium_flat(leaf: Space, unit: np.ndarray) -> np.ndarray:
-    if not isinstance(leaf, spaces.Box):
+def _gymnasium_flat(leaf: Any, unit: np.ndarray, ends: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+    if ends is None:
         return unit[1::2] if isinstance(leaf, spaces.MultiBinary) else unit
-    (low, high), share = span(leaf), (unit.astype(np.float64) + 1) / 2
+    (low, high), share = ends, (unit.astype(np.float64) + 1) / 2
     value = low * (1 - share) + high * share
     return np.asarray(
         (value if leaf.low.dtype.kind == "f" else value.round()).clip(leaf.low.ravel(), leaf.high.ravel())

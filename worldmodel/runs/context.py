@@ -110,12 +110,14 @@ def env_differences(folder: RunFolder, environment: EnvFactory, replay: bool) ->
         stored = identity.identify(explored) if explored.builtin else stored
     if stored and (found := identity.differences(environment, stored)):
         return found
-    from_states = not stored and environment.origin == "model file" and name.startswith("mujoco:")
-    if not (replay or from_states):
+    if not (replay or stored is None):
         return []
+    early = list(islice(folder.episodes().read(), 2 * _REPLAYED_EPISODES))
+    if stored is None and environment.origin == "model file" and name.startswith("mujoco:"):
+        # Format 1 drew other start states, so its actions would now lead elsewhere.
+        return identity.restored_differences(environment, early[0]) if early else []
     # Only an instance's first episode is sure not to depend on earlier ones.
-    early = islice(folder.episodes().read(), 1 if from_states else 2 * _REPLAYED_EPISODES)
-    episodes = [each for each in early if from_states or not (each.began or each.restored)][:_REPLAYED_EPISODES]
-    if from_states:  # format 1 drew other start states, so its actions would lead elsewhere
-        return identity.restored_differences(environment, episodes[0]) if episodes else []
+    episodes = [each for each in early if not (each.began or each.restored)][:_REPLAYED_EPISODES]
+    if not replay:  # format 1 stored no identity, and its first observations stand in for one
+        episodes = [each.until(0) for each in episodes if not each.spaces.images]
     return identity.replay_differences(environment, episodes)
