@@ -81,7 +81,7 @@ class Stepper(Slider):
 
 
 class Dot(Slider):
-    """The slider, seen as a bright bar in a picture."""
+    """The slider, seen as a bright bar in an image."""
 
     observation_space = Box(0, 255, (8, 16), np.uint8)
 

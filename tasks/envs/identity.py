@@ -4,7 +4,7 @@ A difference counts only if the environment repeats it, so one that is random is
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, TypedDict
 
@@ -14,7 +14,6 @@ from tasks.envs.dm_env import ControlEnv, DmEnv
 from tasks.envs.registry import EnvFactory, spaces_of
 from tasks.envs.stepper import Stepper
 from tasks.episodes import Episode
-from tasks.errors import RunError, UserError
 from tasks.physics.replay import Replayer
 from tasks.physics.scene import SceneState, checksum, mechanics
 from tasks.physics.simulator import simulator_of
@@ -57,20 +56,26 @@ def differences(environment: EnvFactory, identity: Identity) -> list[str]:
 
 def replay_differences(environment: EnvFactory, episodes: Sequence[Episode]) -> list[str]:
     """What shows, on taking the actions of a run's first episodes again, that `environment` is not theirs."""
-    first = _replay(environment, episodes)
-    pairs = ((one, other) for one, other in zip(first, _stored(episodes), strict=False) if not _same(one, other))
-    if not (pair := next(pairs, None)):
-        return []
-    (step, name, here), (_, stored_name, there) = pair
+    seen: list[_Fact] = []
+    with closing(_replay(environment, episodes)) as facts:
+        for fact, stored in zip(facts, _stored(episodes), strict=False):
+            seen.append(fact)
+            if not _same(fact, stored):
+                break
+        else:
+            return []
+    (step, name, here), (_, stored_name, there) = fact, stored
     # Another machine rounds differently, and a chaotic system soon makes that large. So the first difference decides.
     if name == stored_name and np.allclose(here, there, _ROUNDING, _ROUNDING, equal_nan=True):
         return []
-    for _ in range(_REPEATS):
-        again = _replay(environment, episodes)
-        if len(again) != len(first) or not all(map(_same, first, again)):
-            return []
+    # A noisy rig shows itself in the same few steps. Rare noise takes whole replays.
+    if not _repeats(environment, episodes, seen):
+        return []
+    whole = list(_replay(environment, episodes))
+    if not all(_repeats(environment, episodes, whole) for _ in range(_REPEATS)):
+        return []
     if name != stored_name:
-        return [f"a stored episode now ends, or its action is refused, after step {step}"]
+        return [f"a stored episode now ends, or its action is masked, after step {step}"]
     index = int(np.nan_to_num(abs(here - there), nan=np.inf).argmax())
     name = episodes[0].spaces.name_of(int(np.flatnonzero(~episodes[0].spaces.is_pixel)[index])) if name == "" else name
     return [f"after step {step} of a stored episode, {name} was {there[index]:.6g} and is now {here[index]:.6g}"]
@@ -127,28 +132,28 @@ _Fact = tuple[int, str, np.ndarray]
 """A step's number, what was seen there (no name for the observation's vector), and its values."""
 
 
-def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> list[_Fact]:
+def _repeats(environment: EnvFactory, episodes: Sequence[Episode], earlier: list[_Fact]) -> bool:
+    with closing(_replay(environment, episodes)) as facts:
+        return all(map(_same, earlier, facts))
+
+
+def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> Generator[_Fact, None, None]:
     """Each episode in a new instance, as it was the first of its own."""
-    facts: list[_Fact] = []
     for episode in episodes:
         with closing(environment.make()) as env:
             stepper = Stepper(env, environment.name, 1, _REPLAYED_STEPS)
-            vector = stepper.spaces.split(stepper.reset(episode.seed))[0]
-            facts.append((0, "", vector.astype(float)))
+            yield 0, "", stepper.spaces.split(stepper.reset(episode.seed))[0].astype(float)
             for step, turn in enumerate(_turns(episode), 1):
-                if episode.action_masks is None and not stepper.allows(episode.unit_actions[turn]):
-                    return facts  # format 1 ignored masks
-                try:
-                    ((flat, reward),) = stepper.hold(episode.unit_actions[turn])
-                except (UserError, RunError):  # a random environment may mask the stored action
-                    return [*facts, (step - 1, "the end", np.empty(0))]
+                allowed = stepper.allows(episode.unit_actions[turn])
+                if not allowed and episode.action_masks is None:  # format 1 ignored masks
+                    return
+                if stepper.ended or not allowed:
+                    yield step - 1, "the end", np.empty(0)
+                    return
+                ((flat, reward),) = stepper.hold(episode.unit_actions[turn])
                 vector, pixels = stepper.spaces.split(flat)
-                facts += _facts(
-                    step, vector, reward, stepper.terminated, pixels if step == episode.ends[turn] else None
-                )
-                if stepper.ended and step < min(episode.steps, _REPLAYED_STEPS):
-                    return [*facts, (step, "the end", np.empty(0))]
-    return facts
+                seen = pixels if step == episode.ends[turn] else None
+                yield from _facts(step, vector, reward, stepper.terminated, seen)
 
 
 def _stored(episodes: Sequence[Episode]) -> Iterator[_Fact]:

@@ -74,7 +74,8 @@ kept = [wm.make_env(name, obs="pixels", size=16) for name in ("dmc/walker", "Inv
 print([env.reset(seed=0)[0].std() > 1 for env in kept], wm.make_env("dmc/quadruped-escape").reset(seed=0)[1])
 """
     done = subprocess.run([sys.executable, "-c", script], env=UNSET, capture_output=True, text=True)
-    assert (done.stdout.strip(), done.stderr) == ("[np.True_, np.True_] {}", "")
+    assert done.stdout.strip() == "[np.True_, np.True_] {}"
+    assert done.stderr == ""
 
 
 @pytest.fixture

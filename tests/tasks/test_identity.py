@@ -44,6 +44,13 @@ def test_randomness_and_rounding_are_no_difference():
     assert identity.replay_differences(geared(gear=1 + 2e-7), record(geared())) == []
 
 
+def test_a_noisy_rig_is_moved_only_a_few_steps(monkeypatch):
+    episodes, steps, step = record(geared(slip=0.1), actions=15), [], Geared.step
+    monkeypatch.setattr(Geared, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    assert identity.replay_differences(geared(slip=0.1), episodes) == []
+    assert len(steps) == 2
+
+
 def test_another_controller_on_the_same_model_shows_in_a_replay():
     episodes = record(registry.resolve(Design()))
     assert identity.replay_differences(registry.resolve(Design()), episodes) == []
