@@ -81,7 +81,8 @@ def test_counts_and_optimism_solve_a_chain_that_epsilon_greedy_does_not(explore)
         for name in ("optimistic", "count", "epsilon-greedy")
     ]
     optimistic, count, epsilon = map(first_success, runs)
-    assert (optimistic < 60 < count, epsilon) == (True, None)
+    assert optimistic < 60 < count
+    assert epsilon is None
     assert [run.info()["episodes"] for run in runs] == [optimistic, count, 1500]
     assert [run.config.task_weight for run in runs] == [1, 0, 1]
 
@@ -108,7 +109,8 @@ def test_bootstrapped_heads_have_their_own_priors_and_data_and_one_acts_for_an_e
     for _ in range(200):
         planner.watch(states[0], np.eye(2)[0], StepResult(states[1], 0, False, 1, (), None), None)
     assert planner.buffer.rows[:200, -10:].mean().item() == pytest.approx(0.5, abs=0.05)
-    assert (planner.updates > 5, torch.equal(planner.network.prior[0].weight, prior)) == (True, True)
+    assert planner.updates > 5
+    assert torch.equal(planner.network.prior[0].weight, prior)
 
 
 def test_a_balanced_memory_draws_rare_actions_as_often_as_common_ones_and_keeps_their_outcomes_odds():
@@ -132,7 +134,8 @@ def test_noisy_weights_are_factorised_learned_and_drawn_once_an_episode():
     for seed in range(8):
         planner.begin(seed)
         policies += [tuple(planner.act(state).argmax() for state in np.eye(30)) for _ in range(2)]
-    assert (policies[::2] == policies[1::2], len(set(policies)) > 2) == (True, True)
+    assert policies[::2] == policies[1::2]
+    assert len(set(policies)) > 2
 
 
 def test_rnds_value_head_runs_on_past_the_end_and_the_tasks_does_not():

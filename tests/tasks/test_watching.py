@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from dm_control.suite.wrappers import action_scale
+from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 from gymnasium.spaces import Box
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -251,6 +252,18 @@ def test_contacts_that_cannot_be_restored_refuse_only_the_rewards_that_read_them
 @pytest.mark.parametrize("name", ["Hopper-v5", "InvertedPendulum-v5"])
 def test_ordinary_environments_need_no_patches(name):
     assert list(record(registry.resolve(name), actions=2)[0].patches) == ["checksum"]
+
+
+def test_a_mujoco_envs_own_simulation_step_runs():
+    class Reversed(InvertedPendulumEnv):
+        def _step_mujoco_simulation(self, ctrl, n_frames):
+            super()._step_mujoco_simulation(-ctrl, n_frames)
+
+    environment = registry.resolve(Reversed)
+    episodes = record(environment, actions=2)
+    np.testing.assert_array_equal(
+        labels(environment, episodes, lambda physics: physics.data.ctrl[0]), -episodes[0].actions
+    )
 
 
 def test_a_wrapped_suite_task_is_the_task():
