@@ -94,7 +94,7 @@ class Labeller:
                 if not clean:
                     restore()
                 values[step, column] = reward(self._replayer.physics)
-                clean = self._rewards[column].reads == "task"  # a user's function may have changed physics
+                clean = not self._rewards[column].is_own  # a user's function may have changed physics
 
 
 def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:
