@@ -62,12 +62,15 @@ def crash():
     ],
 )
 def test_a_run_resumed_three_times_is_the_unbroken_one(env, settings, tmp_path, monkeypatch):
-    unbroken = wm.explore(env, out=tmp_path / "unbroken", **SHORT | settings)
+    model_free = not env.startswith("dmc/")
+    unused = ("collect.capacity", "collect.prefill", "collect.actions_per_update", "collect.envs") * model_free
+    settings = {name: value for name, value in SHORT.items() if name not in unused} | settings
+    unbroken = wm.explore(env, out=tmp_path / "unbroken", **settings)
     strike(monkeypatch, Recorder, "step", {160: sigterm, 340: crash, 480: sigterm})
     for stopped in (KeyboardInterrupt, MemoryError, KeyboardInterrupt):
         with pytest.raises(stopped):
-            wm.explore(env, out=tmp_path / "run", **SHORT | settings)
-    run = wm.explore(env, out=tmp_path / "run", **SHORT | settings)
+            wm.explore(env, out=tmp_path / "run", **settings)
+    run = wm.explore(env, out=tmp_path / "run", **settings)
     assert contents(run) == contents(unbroken)
     assert same(checkpoint(run), checkpoint(unbroken))
     assert logged_steps(run) == sorted({row["steps"] for row in run.metrics()})
