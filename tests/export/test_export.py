@@ -154,3 +154,12 @@ def test_an_imported_run_that_lost_its_checkpoint_keeps_its_episodes(stored, tmp
     with pytest.raises(wm.UserError, match=r"latest\.safetensors is missing"):
         wm.import_minari(dataset, **settings)
     assert list(run.path.glob("episodes/*"))
+
+
+def test_rewards_and_the_forecast_keep_their_scale_through_minari_with_an_action_repeat(tmp_path, untracked):
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=200, action_repeat=4)
+    again = wm.import_minari(run.export_minari(), out=tmp_path / "again", preset="tiny", adapt={"reward_updates": 4})
+    for reward in ("env", lambda before, action, after: after[0] - before[0] + action[0]):
+        np.testing.assert_allclose(again.relabel(reward), run.relabel(reward), atol=1e-5)
+    policy = again.adapt(lambda before, action, after: 1 + 1e-3 * after[0], adapt={"updates": 1})
+    assert policy.forecast.expected_return == pytest.approx(20, rel=0.01)

@@ -45,7 +45,8 @@ class RewardMatcher:
     def __init__(self, context: RunContext, reward: Reward) -> None:
         self._context, self._reward = context, reward
         reads_physics = reward.is_own and reward.reads_simulator
-        environment, self._other = context.evaluation_env(reward) if reads_physics else (None, None)
+        environment, other = context.evaluation_env(reward) if reads_physics else (None, None)
+        self._in_another_env = bool(other)
         self._values = cache(lambda episodes: _values(context, reward, environment, episodes))
 
     def __call__(self, folder: AdaptationFolder) -> bool:
@@ -54,12 +55,12 @@ class RewardMatcher:
         if record["reads"] != reward.reads or not reward.is_own:
             return same_text
         if not (stored := record["fingerprint"]):
-            return same_text and (bool(self._other) or self._gives_its_forecast(folder))
+            return same_text and (self._in_another_env or self._gives_its_forecast(folder))
         difference = _condensed(self._values(tuple(stored["episodes"]))) - stored["values"]
         if np.abs(difference).max() <= stored["tolerance"]:
             return True
         # Another robot's physics can give other values for the same states, so there only the text is left to go by.
-        return bool(self._other) and same_text and self._has_only_one_meaning(record)
+        return self._in_another_env and same_text and self._has_only_one_meaning(record)
 
     def _has_only_one_meaning(self, record: dict[str, Any]) -> bool:
         records = [each.record for each in AdaptationFolder.all_in(self._context.folder)]

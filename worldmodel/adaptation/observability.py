@@ -42,9 +42,9 @@ def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np
     if (error := _cross_validated_error(table[:, :-2], table[:, -2], table[:, -1].long(), folds)) > _HOPELESS_ERROR:
         raise UserError(
             f"The reward {name!r} does not follow from what the agent observes: predicted from observations and "
-            f"actions, its error on other episodes is {error:.2f} times its standard deviation. A policy could not steer by it. "
-            "Reward something that is observed, such as a velocity in place of a position, or explore with "
-            "observations that include what it reads."
+            f"actions, its error on other episodes is {error:.2f} times its standard deviation. A policy could not "
+            "steer by it. Reward something that is observed, such as a velocity in place of a position, or explore "
+            "with observations that include what it reads."
         )
 
 

@@ -85,7 +85,7 @@ def open_dataset(name: str | Path) -> Dataset:
 
 
 def read(dataset: Dataset) -> Iterator[Episode]:
-    spaces, grid, clock = dataset.spaces, Grid(dataset.spaces, None), 0
+    spaces, grid, repeat, clock = dataset.spaces, Grid(dataset.spaces, None), dataset.action_repeat, 0
     unfinished = dataset.source.storage.metadata.get(_OURS, {}).get("unfinished", ())
     for data in dataset.source.iterate_episodes():
         if not (count := len(data)):
@@ -99,13 +99,16 @@ def read(dataset: Dataset) -> Iterator[Episode]:
         problem = next(filter(None, map(spaces.not_finite, flat)), None) or (np.isnan(actions).any() and "a NaN action")
         if problem:
             raise UserError(f"Episode {data.id} of {dataset.name} has {problem}.")
-        (vector, frames), ends = spaces.split(flat), np.arange(1, count + 1)
+        # The steps within a held action are not in the dataset. The first is taken to arrive, and the rest to stay.
+        (vector, frames), ends = spaces.split(flat), repeat * np.arange(1, count + 1)
+        rewards = np.zeros(ends[-1])
+        rewards[ends - repeat] = data.rewards
         yield Episode(
             spaces,
-            step_observations=vector,
+            step_observations=np.concatenate([vector[:1], vector[1:].repeat(repeat, 0)]),
             frames=frames,
-            step_rewards=np.asarray(data.rewards, np.float64),
-            snapshots=np.empty((count, 0)),
+            step_rewards=rewards,
+            snapshots=np.empty((len(rewards), 0)),
             unit_actions=actions.clip(-1, 1),
             ends=ends,
             clock=clock + ends,
@@ -113,9 +116,9 @@ def read(dataset: Dataset) -> Iterator[Episode]:
             scene={},
             terminated=bool(data.terminations[-1]),
             truncated=bool(data.truncations[-1]) and data.id not in unfinished,
-            began=clock,
+            began=clock // repeat,
         )
-        clock += count
+        clock += len(rewards)
 
 
 def _stacked(space: Space, items: Any) -> Any:
