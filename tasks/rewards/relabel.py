@@ -103,7 +103,7 @@ def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:
             return Replayer(simulator)
     raise UserError(
         f"The reward {reward.name!r} takes physics, which {environment.name} does not have. {USE_TRANSITIONS} "
-        "If the environment does use MuJoCo, let it make its MjData in __init__, and keep that as `data`."
+        "If it uses MuJoCo without Composer, let it make its MjData in __init__, and keep that as `data`."
     )
 
 

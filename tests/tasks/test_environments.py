@@ -153,7 +153,7 @@ def test_keyword_arguments_are_kept_and_a_change_is_refused(tmp_path):
     run = wm.explore("Pendulum-v1", out=tmp_path / "run", env_kwargs='{"max_episode_steps": 7}', **BRIEFLY)
     assert len(next(run.episodes())) == 7
     assert wm.load(run.path).adapt(lambda before, action, after: 1).evaluate(1).returns == [7]
-    with pytest.raises(wm.UserError, match="env_kwargs is"):
+    with pytest.raises(wm.UserError, match="env_kwargs differs in g"):
         wm.explore("Pendulum-v1", out=run.path, env_kwargs={"g": 1})
 
 
