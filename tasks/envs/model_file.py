@@ -25,14 +25,15 @@ class _Free(suite.base.Task):  # type: ignore[misc]
         model, data = physics.model.ptr, physics.data.ptr
         if model.nkey:
             mujoco.mj_resetDataKeyframe(model, data, 0)
-        self._nudge(model, data.qpos, 0)
+        self._nudge(model, data.qpos, np.zeros(model.njnt))
         pose, allowed = data.qpos.copy(), _violations(model, data)
+        noise = self._start_noise * ~_coupled(model, data)
 
         def excess() -> float:
             return max((depth - allowed.get(key, 0) for key, depth in _violations(model, data).items()), default=0)
 
         for attempt in range(_ATTEMPTS):
-            self._nudge(model, data.qpos, self._start_noise * 0.6**attempt)
+            self._nudge(model, data.qpos, noise * 0.6**attempt)
             if (depth := excess()) > _SLACK:  # moving a standing robot's joints nearly always sinks a foot
                 data.qpos[_heights_of_grounded(model, data, depth)] += depth
             if excess() <= _SLACK:
@@ -47,15 +48,16 @@ class _Free(suite.base.Task):  # type: ignore[misc]
     def get_reward(self, physics: Any) -> float:
         return 0
 
-    def _nudge(self, model: Any, qpos: np.ndarray, noise: float) -> None:
-        """Angles move by up to `noise` radians, and lengths by that share of their range or of the model's size.
+    def _nudge(self, model: Any, qpos: np.ndarray, noises: np.ndarray) -> None:
+        """Angles move by up to the noise in radians, and lengths by that share of their range or the model's size.
 
         A free body only slides and turns in the horizontal plane. Limited joints end within their range.
         """
-        length, uniform = noise * min(model.stat.extent, 1), self.random.uniform
-        for kind, index, limited, (low, high) in zip(
-            model.jnt_type, model.jnt_qposadr, model.jnt_limited, model.jnt_range, strict=True
+        uniform = self.random.uniform
+        for noise, kind, index, limited, (low, high) in zip(
+            noises, model.jnt_type, model.jnt_qposadr, model.jnt_limited, model.jnt_range, strict=True
         ):
+            length = noise * min(model.stat.extent, 1)
             if kind == _JOINT.mjJNT_FREE:
                 qpos[index : index + 2] += uniform(-length, length, 2)
                 turn, facing = uniform(-noise, noise) / 2, qpos[index + 3 : index + 7]
@@ -102,6 +104,14 @@ def _violations(model: Any, data: Any) -> _Violations:
             broken = abs(position) if kind == int(_CONSTRAINT.mjCNSTR_EQUALITY) else -position
             found[kind, number] = max(found.get((kind, number), 0), broken)
     return found
+
+
+def _coupled(model: Any, data: Any) -> np.ndarray:
+    """Whether each joint is tied by an equality, as a gripper's fingers are. Noise on it would only break the tie."""
+    forces = np.zeros(model.nv)
+    if data.ne:  # equalities are the first rows, and these weights do not cancel
+        mujoco.mj_mulJacTVec(model, data, forces, np.r_[2 + np.cos(np.arange(data.ne)), np.zeros(data.nefc - data.ne)])
+    return np.isin(np.arange(model.njnt), model.dof_jntid[abs(forces) > 1e-3])
 
 
 def _heights_of_grounded(model: Any, data: Any, depth: float) -> np.ndarray:

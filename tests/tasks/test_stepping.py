@@ -244,6 +244,15 @@ def test_a_model_file_starts_only_where_it_could_be(tmp_path):
     assert 0.02 < leg.std() < 0.05
 
 
+def test_tied_joints_stay_tied_and_leave_the_others_their_noise(tmp_path):
+    tie = '<equality><joint joint1="leg" joint2="finger" polycoef="-.01 1 0 0 0"/></equality><actuator>'
+    (tmp_path / "robot.xml").write_text(STANDING.replace("<actuator>", tie))
+    env = wm.make_env(str(tmp_path / "robot.xml"))
+    x, *_, leg, _ = np.transpose([env.reset(seed=seed)[0]["qpos"] for seed in range(20)])
+    assert not leg.any()
+    assert x.std() > 0.005
+
+
 def test_only_our_own_noise_is_left_out_of_coverage():
     def cells(noise):
         def make():
