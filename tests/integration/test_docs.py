@@ -30,7 +30,7 @@ SMALLER = {
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def small(tmp_path, monkeypatch):
     needs_renderer()
     config = {"collect.prefill": 300, "collect.episode_limit": 200, "adapt.updates": 2, "adapt.reward_updates": 4}
@@ -49,7 +49,7 @@ def shrunk(text):
 @pytest.mark.parametrize(
     "page", ["README", *(f"docs/{name}" for name in ("guide", "environments", "explorers", "scale", "sharing"))]
 )
-def test_a_page_runs(page):
+def test_a_page_runs(page, small):
     blocks, names = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL), {}
     for language, text in blocks:
         if language == "sh":
@@ -64,7 +64,7 @@ def test_a_page_runs(page):
 
 @pytest.mark.filterwarnings("ignore:.*non-interactive")
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_its_results_display_themselves(notebook):
+def test_a_notebook_runs_and_its_results_display_themselves(notebook, small):
     mpl.use("agg")
     names, shown = {}, []
     for cell in json.loads(notebook.read_text())["cells"]:

@@ -12,7 +12,7 @@ from worldmodel.core.nn.soap import Soap
 
 SUSPECT_ERROR = 0.8
 """A reward head's held-out error, over a constant's, above which the reward is looked into."""
-_HOPELESS_ERROR = 0.9
+_HOPELESS_ERROR, _HOPELESS_IF_SLOW = 0.9, 0.75
 _FOLDS, _UNITS, _UPDATES, _BATCH = 4, 64, 300, 128
 _FEWEST_ROWS, _AMPLE_ROWS, _MOST_ROWS = 900, 20_000, 50_000
 _RARE_KURTOSIS, _SLOW_CHANGE = 12, 0.02
@@ -29,7 +29,8 @@ def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np
         return
     # With few rows a sharp reward is hard to fit too. Only a slow one, such as a position, is then surely hidden.
     change = np.concatenate([np.diff(label) for label in labels]) / rewards.std()
-    if len(rewards) < _AMPLE_ROWS and not (change.size and (change**2).mean() < _SLOW_CHANGE):
+    slow = change.size and (change**2).mean() < _SLOW_CHANGE
+    if len(rewards) < _AMPLE_ROWS and not slow:
         return
     every, folds, rows = len(rewards) // _MOST_ROWS + 1, min(_FOLDS, len(labels)), []
     for number, (episode, label) in enumerate(zip(episodes, labels, strict=True)):
@@ -39,7 +40,8 @@ def check_observable(name: str, episodes: Iterable[Episode], labels: Sequence[np
         columns = [seen[:-1], episode.unit_actions, seen[1:], (label - rewards.mean()) / rewards.std()]
         rows.append(np.column_stack([*columns, np.full(len(label), number % folds)])[number % every :: every])
     table = torch.as_tensor(np.concatenate(rows), dtype=torch.float32)
-    if (error := _cross_validated_error(table[:, :-2], table[:, -2], table[:, -1].long(), folds)) > _HOPELESS_ERROR:
+    error = _cross_validated_error(table[:, :-2], table[:, -2], table[:, -1].long(), folds)
+    if error > (_HOPELESS_IF_SLOW if slow else _HOPELESS_ERROR):
         raise UserError(
             f"The reward {name!r} does not follow from what the agent observes: predicted from observations and "
             f"actions, its error on other episodes is {error:.2f} times its standard deviation. A policy could not "

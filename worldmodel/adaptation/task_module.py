@@ -49,5 +49,5 @@ class TaskModule(PhasedModule):
             errors = self.task.reward_error(self._dataset, held_out.nonzero()[:, 0])
             self.notes["errors"] = errors.tolist()
             of_a_constant = (rewards[:, held_out] - rewards[:, ~held_out].mean(1, keepdim=True)).square().mean(1).sqrt()
-            for member in (errors > SUSPECT_ERROR * of_a_constant).nonzero()[:, 0].tolist():
+            for member in (errors > SUSPECT_ERROR * of_a_constant.minimum(rewards.std(1))).nonzero()[:, 0].tolist():
                 self._look_into(member)
