@@ -63,24 +63,10 @@ def _axes(leaf: Any, start: int) -> list[Callable[[np.ndarray], int]]:
     return [binned(start + index, float(low), float(high)) for index, (low, high) in enumerate(bounds)]
 
 
-class FirstVisits:
-    """When each cell was first reached. `cell_of` reindexs the grid: it maps an observation to its cell."""
-
-    def __init__(self, cell_of: CellOf | None = None) -> None:
-        self._cell_of = cell_of
-        self._first: dict[Hashable, int] = {}
-
-    def add(self, episode: Episode) -> None:
-        cells = _own_cells(episode, self._cell_of) if self._cell_of else list(map(tuple, episode.cells.tolist()))
-        for cell, clock in dict(zip(cells[::-1], episode.clock[::-1].tolist(), strict=True)).items():
-            self._first[cell] = min(clock, self._first.get(cell, clock))
-
-    def clocks(self) -> np.ndarray:
-        """The run's step count at each first visit, in order."""
-        return np.sort(np.array(list(self._first.values()), int))
-
-
-def _own_cells(episode: Episode, cell_of: CellOf) -> list[Hashable]:
+def cells_of(episode: Episode, cell_of: CellOf | None = None) -> list[Hashable]:
+    """The cell in which each action ended. `cell_of` replaces the grid: it maps an observation to its cell."""
+    if cell_of is None:
+        return list(map(tuple, episode.cells.tolist()))
     try:
         return [tuple(np.ravel(cell_of(observation)).tolist()) for observation in episode.observations[1:]]  # type: ignore[call-overload]
     except Exception as error:

@@ -46,9 +46,7 @@ def to_bytes(episodes: Sequence[Episode]) -> bytes:
 def read(source: Path | bytes, spaces: Spaces, without: Collection[str] = ()) -> list[Episode]:
     """The arrays named in `without` are not read, and have no columns. Patches go with `snapshots`."""
     with _opened(source) as file:
-        columns: dict[str, list[Any]] = {
-            name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS
-        }
+        columns = {name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS}
         for name, counts in rows_of(file["lengths"], file["steps"]).items():
             array = np.empty((counts.sum(), 0)) if name in without else file[name]
             columns[name] = np.split(array, counts.cumsum()[:-1])

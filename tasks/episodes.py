@@ -115,13 +115,8 @@ class Episode:
 
 def rows_of(actions: Any, steps: Any) -> dict[str, Any]:
     """The length of each of an episode's arrays."""
-    by_action = dict.fromkeys(("unit_actions", "ends", "clock", "cells"), actions)
-    return {
-        "step_observations": steps + 1,
-        "frames": actions + 1,
-        "step_rewards": steps,
-        "snapshots": steps,
-    } | by_action
+    rows = {"step_observations": steps + 1, "frames": actions + 1, "step_rewards": steps, "snapshots": steps}
+    return rows | dict.fromkeys(("unit_actions", "ends", "clock", "cells"), actions)
 
 
 def _gathered(space: gym_spaces.Space[Any], items: list[Any]) -> Any:

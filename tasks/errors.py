@@ -25,8 +25,7 @@ def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> 
     """Refuse `name`, giving the valid names, or the nearest ones where they are many."""
     names = sorted(valid)
     if len(names) > 30:
-        nearest = difflib.get_close_matches(name, names, n=5, cutoff=0)
-        choices = f"Nearest: {', '.join(nearest)}."
+        advice = f"Nearest: {', '.join(difflib.get_close_matches(name, names, n=5, cutoff=0))}."
     else:
-        choices = f"Valid: {', '.join(names) or 'none'}."
-    return UserError(f"Unknown {kind} {name!r}. {choices} {hint}".rstrip())
+        advice = f"Valid: {', '.join(names) or 'none'}."
+    return UserError(f"Unknown {kind} {name!r}. {advice} {hint}".rstrip())

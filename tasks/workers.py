@@ -5,6 +5,7 @@ module, so scripts need no `__main__` guard, and they inherit no GL or OpenMP st
 """
 
 import importlib
+import math
 import os
 import pickle
 import signal
@@ -17,16 +18,19 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, cast
 
 import cloudpickle
 import psutil
 
 from tasks.errors import RunError, UserError
 
+Builder = Callable[[], Any]
 _START_SECONDS, _KILLED = 120, -9  # SIGKILL, which Windows has no name for
 _WINDOWS = sys.platform == "win32"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Our own `tasks` goes first on the path, whatever the current folder holds.
+_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve(int(sys.argv[2]))"
 
 
 def available_cores() -> int:
@@ -37,17 +41,10 @@ class WorkerLost(RunError):
     """It died, or hung."""
 
 
-class Worker(Protocol):
-    """Holds one callable with a `close` method. Every `send` is answered by one `receive`."""
+def start(builders: list[Builder], processes: bool, timeout: float | None = None) -> "list[_Local | Process]":
+    """Start a worker for each builder. What cannot be pickled (a closure over a lock, say) runs in this process.
 
-    def send(self, *arguments: Any) -> None: ...
-    def receive(self) -> Any: ...
-    def close(self) -> None: ...
-
-
-def start(builders: list[Callable[[], Any]], processes: bool, timeout: float | None = None) -> list[Worker]:
-    """One worker for each builder. What cannot be pickled (a closure over a lock, say) runs here.
-
+    A worker holds what its builder makes: a callable with a `close` method. Each `send` is answered by one `receive`.
     A process that takes more than `timeout` seconds over one answer has hung.
     """
     if processes:
@@ -58,7 +55,7 @@ def start(builders: list[Callable[[], Any]], processes: bool, timeout: float | N
 
 
 class _Local:
-    def __init__(self, builder: Callable[[], Any]) -> None:
+    def __init__(self, builder: Builder) -> None:
         self._target = builder()
         self._arguments: tuple[Any, ...] = ()
 
@@ -77,12 +74,8 @@ class Process:
         self, payload: bytes, timeout: float | None = None, variables: Mapping[str, str] = _ONE_THREAD
     ) -> None:
         self._timeout, self._starting = timeout, True
-        # Our own `tasks` goes first on the path, whatever the current folder holds.
-        boot = (
-            "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve(int(sys.argv[2]))"
-        )
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", boot, str(Path(__file__).parent.parent), str(os.getpid())],
+            [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parent.parent), str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | dict(variables),
@@ -149,10 +142,8 @@ def _poll_pipes(descriptors: list[int], timeout: float | None) -> list[int]:
         except OSError:  # it was closed, which reading will report
             return True
 
-    began = time.monotonic()
-    while not (found := list(filter(is_ready, descriptors))) and (
-        timeout is None or time.monotonic() - began < timeout
-    ):
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while not (found := list(filter(is_ready, descriptors))) and time.monotonic() < deadline:
         time.sleep(0.0005)
     return found
 

@@ -8,39 +8,22 @@ from worldmodel import process
 from worldmodel.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
-    from planners.objectives.base import Objective
-    from tasks.episodes import Episode
-    from tasks.errors import RunError, UserError
-    from tasks.rewards.builtin import tolerance
-    from worldmodel.adaptation.forecast import Forecast
-    from worldmodel.api.explore import explore
-    from worldmodel.api.import_dataset import import_minari
-    from worldmodel.api.make_env import make_env
-    from worldmodel.api.policy import Policy
-    from worldmodel.api.run import Run, load
-    from worldmodel.comparison.compare import compare
-    from worldmodel.comparison.results import Comparison
-    from worldmodel.evaluation.returns import Evaluation
-    from worldmodel.report.video import Video
-
-__all__ = [
-    "Comparison",
-    "Episode",
-    "Evaluation",
-    "Forecast",
-    "Objective",
-    "Policy",
-    "Run",
-    "RunError",
-    "UserError",
-    "Video",
-    "compare",
-    "explore",
-    "import_minari",
-    "load",
-    "make_env",
-    "tolerance",
-]
+    from planners.objectives.base import Objective as Objective
+    from tasks.episodes import Episode as Episode
+    from tasks.errors import RunError as RunError
+    from tasks.errors import UserError as UserError
+    from tasks.rewards.builtin import tolerance as tolerance
+    from worldmodel.adaptation.forecast import Forecast as Forecast
+    from worldmodel.api.explore import explore as explore
+    from worldmodel.api.import_dataset import import_minari as import_minari
+    from worldmodel.api.make_env import make_env as make_env
+    from worldmodel.api.policy import Policy as Policy
+    from worldmodel.api.run import Run as Run
+    from worldmodel.api.run import load as load
+    from worldmodel.comparison.compare import compare as compare
+    from worldmodel.comparison.results import Comparison as Comparison
+    from worldmodel.evaluation.returns import Evaluation as Evaluation
+    from worldmodel.report.video import Video as Video
 
 # This registers the diagnostics with Gymnasium. Where `tasks` is a file of the user's, our first use says so.
 with process.importing(), suppress(ImportError):
@@ -66,6 +49,7 @@ _HOMES = {
     "make_env": "worldmodel.api.make_env",
     "tolerance": "tasks.rewards.builtin",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

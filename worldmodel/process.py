@@ -25,9 +25,9 @@ def environment_defaults(variables: Mapping[str, str]) -> Iterator[None]:
 def importing() -> Iterator[None]:
     """Surround our imports of libraries, and remove the variables that those set as they load."""
     before = set(os.environ)
-    os.environ.update({name: value for name, value in LOW_SPIN.items() if name not in before})
     try:
-        yield
+        with environment_defaults(LOW_SPIN):
+            yield
     finally:
         for name in os.environ.keys() - before:
             del os.environ[name]

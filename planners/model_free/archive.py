@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from tasks.coverage import Cell
 from worldmodel.core.nn.extra_state import as_tensor, from_tensor
 
 Step = dict[str, Any]
@@ -65,10 +64,6 @@ class Archive(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.steps, self.cells = from_tensor(state)
-
-
-def key_of(cell: Cell) -> str:
-    return ",".join(map(str, cell))
 
 
 def _merit(step: Step) -> tuple[float, int]:

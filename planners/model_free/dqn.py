@@ -104,9 +104,8 @@ class Dqn(ModelFreePlanner):
     ) -> None:
         settings, count = self._settings, int(self.buffer.count)
         self.features.track(_row(outcome.observation))
-        fresh = Transitions(
-            self.features.shrink(_row(observation)), _row(action), self.features.shrink(_row(outcome.observation))
-        )
+        shrink = self.features.shrink
+        fresh = Transitions(shrink(_row(observation)), _row(action), shrink(_row(outcome.observation)))
         if self._first:
             self.start.copy_(fresh.state)
         masks = [settings.heads == 1 or self.random.random() < _MASK_SHARE for _ in range(settings.heads)]

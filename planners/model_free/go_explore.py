@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planners.model_free.archive import Archive, Step, key_of
+from planners.model_free.archive import Archive, Step
 from planners.model_free.base import Random, Start
 from planners.model_free.imitation import Imitator
 from planners.objectives.features import Features
@@ -67,22 +67,16 @@ class GoExplore(Random):
         if self.robust and self._imitating:
             return self.robust.act(self._standard([self._shrunk(observation)]), mask)
         if self.returner and self._route:
-            return self.returner.act(
-                self._standard([self._shrunk(observation), self._route[0]["next_state"]]).view(1, -1), mask
-            )
+            state_and_goal = self._standard([self._shrunk(observation), self._route[0]["next_state"]])
+            return self.returner.act(state_and_goal.view(1, -1), mask)
         self._left -= 1
         return super().act(observation, mask) if self._left >= 0 else None
 
     def watch(
         self, observation: np.ndarray, action: np.ndarray, outcome: StepResult, snapshot: Callable[[], np.ndarray]
     ) -> None:
-        last = self._last
-        step = {
-            "parent": self._parent,
-            "seed": last["seed"],
-            "length": last["length"] + 1,
-            "cell": key_of(outcome.cell),
-        }
+        last, cell = self._last, ",".join(map(str, outcome.cell))
+        step = {"parent": self._parent, "seed": last["seed"], "length": last["length"] + 1, "cell": cell}
         step["score"] = last["score"] + (self._task_weight * outcome.reward if self._task_weight else 0)
         if self.returner or self.robust:
             self.features.track(torch.as_tensor(outcome.observation[None], dtype=torch.float32))
@@ -92,12 +86,10 @@ class GoExplore(Random):
         # A time limit is no goal, and nothing can be explored from it.
         if self.archive.improves(step) and (outcome.terminated or not outcome.episode):
             state = np.empty(0) if self.returner else snapshot()
-            self._parent, self._unarchived = (
-                self.archive.add(self._unarchived, state, outcome.terminated, outcome.mask),
-                [],
-            )
+            self._parent = self.archive.add(self._unarchived, state, outcome.terminated, outcome.mask)
+            self._unarchived = []
         if self._route:
-            self._follow(step["cell"])
+            self._follow(cell)
         if self._imitating and outcome.episode:
             self.metrics["robust/return"] = float(outcome.episode.step_rewards.sum())
 
@@ -110,9 +102,8 @@ class GoExplore(Random):
     def _hindsight(self, route: list[Step]) -> tuple[Tensor, Tensor]:
         """Each action, with a state that was in fact reached a little later as its goal."""
         pairs = [(step, later) for t, step in enumerate(route) for later in route[t : t + _HINDSIGHT]]
-        states, goals = (
-            self._standard([pair[i][name] for pair in pairs]) for i, name in enumerate(("state", "next_state"))
-        )
+        states = self._standard([step["state"] for step, _ in pairs])
+        goals = self._standard([later["next_state"] for _, later in pairs])
         return torch.cat([states, goals], 1), torch.tensor([step["action"] for step, _ in pairs])
 
     def _robustify(self) -> None:

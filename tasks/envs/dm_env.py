@@ -98,15 +98,13 @@ def _space(spec: Any, bounded: bool) -> spaces.Space[Any]:
         return spaces.Box(0, 255, spec.shape, np.uint8)
     low, high = (spec.minimum, spec.maximum) if bounded and hasattr(spec, "minimum") else (-math.inf, math.inf)
     low, high = (np.full(spec.shape, bound, np.float64) for bound in (low, high))
-    return spaces.Box(
-        np.where(low > -_UNLIMITED, low, -math.inf), np.where(high < _UNLIMITED, high, math.inf), dtype=np.float64
-    )
+    low[low <= -_UNLIMITED], high[high >= _UNLIMITED] = -math.inf, math.inf
+    return spaces.Box(low, high, dtype=np.float64)
 
 
 def _copied(observation: Any) -> Any:
     if isinstance(observation, Mapping):
         return {key: _copied(value) for key, value in observation.items()}
     array = np.array(observation)
-    return (
-        array if array.dtype == np.uint8 or (array.dtype.kind == "i" and not array.ndim) else array.astype(np.float64)
-    )
+    is_image_or_class = array.dtype == np.uint8 or (array.dtype.kind == "i" and not array.ndim)
+    return array if is_image_or_class else array.astype(np.float64)

@@ -6,6 +6,7 @@ A difference counts only if the environment repeats it, so one that is random is
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from itertools import islice
 from typing import Any, TypedDict
 
 import numpy as np
@@ -86,14 +87,11 @@ def restored_differences(environment: EnvFactory, episode: Episode) -> list[str]
     with closing(environment.bare()) as env:
         assert isinstance(env, ControlEnv)
         spaces, skipped = spaces_of(env), environment.view.noise
-        for step, restore in zip(
-            range(1, _REPLAYED_STEPS), Replayer(env.mujoco_simulator).steps(episode, {}), strict=False
-        ):
+        steps = islice(Replayer(env.mujoco_simulator).steps(episode, {}), _REPLAYED_STEPS - 1)
+        for step, restore in enumerate(steps, 1):
             restore()
-            stored = episode.step_observations[step]
-            if len(stored) > skipped and not np.allclose(
-                spaces.flatten(env.observe()), stored[: len(stored) - skipped], 1e-5, 1e-7
-            ):
+            stored = episode.step_observations[step, : -skipped or None]
+            if stored.size and not np.allclose(spaces.flatten(env.observe()), stored, 1e-5, 1e-7):
                 return [f"the MuJoCo model no longer gives step {step} of a stored episode"]
     return []
 
@@ -119,10 +117,10 @@ def _look(environment: EnvFactory) -> tuple[dict[str, float], dict[str, int]]:
 
 def _numbers(observation: Any) -> Iterator[np.ndarray]:
     """All but text and images, which vary with the renderer."""
-    if isinstance(observation, Mapping | tuple):
-        for part in (
-            [observation[key] for key in sorted(observation)] if isinstance(observation, Mapping) else observation
-        ):
+    if isinstance(observation, Mapping):
+        observation = tuple(observation[key] for key in sorted(observation))
+    if isinstance(observation, tuple):
+        for part in observation:
             yield from _numbers(part)
     elif (array := np.asarray(observation)).dtype.kind in "biuf" and not (array.dtype == np.uint8 and array.ndim > 1):
         yield array.ravel()

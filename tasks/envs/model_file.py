@@ -54,18 +54,16 @@ class _Free(suite.base.Task):  # type: ignore[misc]
         A free body only slides and turns in the horizontal plane. Limited joints end within their range.
         """
         uniform = self.random.uniform
-        for noise, kind, index, limited, (low, high) in zip(
-            noises, model.jnt_type, model.jnt_qposadr, model.jnt_limited, model.jnt_range, strict=True
-        ):
+        joints = zip(noises, model.jnt_type, model.jnt_qposadr, model.jnt_limited, model.jnt_range, strict=True)
+        for noise, kind, index, limited, (low, high) in joints:
             length = noise * min(model.stat.extent, 1)
             if kind == _JOINT.mjJNT_FREE:
                 qpos[index : index + 2] += uniform(-length, length, 2)
                 turn, facing = uniform(-noise, noise) / 2, qpos[index + 3 : index + 7]
                 mujoco.mju_mulQuat(facing, np.array([np.cos(turn), 0, 0, np.sin(turn)]), facing.copy())
             elif kind == _JOINT.mjJNT_BALL:
-                mujoco.mju_quatIntegrate(
-                    qpos[index : index + 4], uniform(-noise, noise, 3), min(high, 1) if limited else 1
-                )
+                reach = min(high, 1) if limited else 1
+                mujoco.mju_quatIntegrate(qpos[index : index + 4], uniform(-noise, noise, 3), reach)
             elif limited:
                 centre, width = np.clip(qpos[index], low, high), noise * min(high - low, 1)
                 qpos[index] = uniform(max(centre - width, low), min(centre + width, high))

@@ -23,7 +23,7 @@ Factory = Callable[..., Any]
 Origin = Literal["built in", "model file", "code"]
 DECISION_PERIOD = 0.04
 """Seconds that an action is held by default in dm_control."""
-LONGEST_VECTOR, _LONGEST_SIDE = 4096, 4096
+LONGEST_VECTOR = 4096
 _SHORTEST_SECRET = 6
 
 
@@ -50,8 +50,6 @@ class EnvFactory:
         view = self.view
         if view.noise > LONGEST_VECTOR:
             raise UserError(f"The setting noise cannot be {view.noise:,}: the limit is {LONGEST_VECTOR:,} values.")
-        if view.obs != "state" and max(view.size) > _LONGEST_SIDE:
-            raise UserError(f"The setting size cannot have a side of more than {_LONGEST_SIDE:,} pixels.")
         env = self.bare()
         adds_images = view.obs != "state" and not _has_images(env)
         if (drawable or adds_images) and not can_render(env):

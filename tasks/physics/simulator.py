@@ -69,9 +69,8 @@ class Simulator:
         Unlimited horizontal travel is left out, since walking on would count as exploring for ever.
         """
         model, kinds, indices = self.model, mujoco.mjtJoint, []
-        for kind, index, axis, limited in zip(
-            model.jnt_type, model.jnt_qposadr, model.jnt_axis, model.jnt_limited, strict=True
-        ):
+        joints = zip(model.jnt_type, model.jnt_qposadr, model.jnt_axis, model.jnt_limited, strict=True)
+        for kind, index, axis, limited in joints:
             if kind == kinds.mjJNT_FREE:  # height, and the two parts of the quaternion that tilt
                 indices += [(index + 2, False), (index + 4, False), (index + 5, False)]
             elif kind == kinds.mjJNT_HINGE or (kind == kinds.mjJNT_SLIDE and (limited or axis[2])):

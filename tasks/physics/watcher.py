@@ -21,6 +21,7 @@ from tasks.physics.simulator import Simulator, no_callbacks
 _INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat", "eq_active", "userdata")
 _STATE_FIELDS = {"time", "qpos", "qvel", "act", "history", "qacc_warmstart", "plugin_state", *_INPUTS}
 _DIVERGED = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC")]
+_PLAIN = (Number, str, list, tuple, dict, np.generic)
 _OF_DM_CONTROL = ("_warnings", "_new_warnings", "_sensor_types_to_names", "_hinge_names")
 """The buffers and caches among the attributes of its `Physics` classes."""
 
@@ -172,9 +173,8 @@ class Watcher(Trace):
         """The last state that is a whole timestep old, which passes over Runge-Kutta's stages. Time comes first."""
         latest = self._data.time - 0.75 * self._data.model.opt.timestep
         fitting = [state for state in states if state.size == self._size]
-        return next(
-            (state for state in reversed(fitting) if state[0] < latest), fitting[-1] if fitting else _state(self._data)
-        )
+        candidates = [state for state in fitting if state[0] < latest] or fitting
+        return candidates[-1] if candidates else _state(self._data)
 
     def _best_attempt(self, start: np.ndarray) -> _Attempt:
         """The last step's guess, unless it leaves something to patch for which no better one was sought yet."""
@@ -285,12 +285,8 @@ def _attributes(physics: Any) -> dict[str, bytes]:
     found = {}
     for name, value in vars(physics).items() if physics else ():
         # A view is most likely one of MuJoCo's own arrays, which are restored.
-        plain = (
-            value.flags.owndata
-            if isinstance(value, np.ndarray)
-            else isinstance(value, Number | str | list | tuple | dict | np.generic)
-        )
-        if plain and not name.startswith(_OF_DM_CONTROL) and name != "_contexts":
+        is_plain = isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and value.flags.owndata)
+        if is_plain and not name.startswith(_OF_DM_CONTROL) and name != "_contexts":
             with suppress(Exception):
                 found[name] = pickle.dumps(value)
     return found

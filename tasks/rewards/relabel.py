@@ -134,19 +134,14 @@ def _task_constants(domain: str, task: str, explored: str) -> Changes:
 
 def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
     """Images are kept only where the agent saw them, so a reward that reads them cannot span a held action."""
-    spaces, vectors, frames, held = (
-        episode.spaces,
-        episode.step_observations,
-        episode.frames,
-        np.diff(episode.ends, prepend=0),
-    )
+    spaces, vectors, frames = episode.spaces, episode.step_observations, episode.frames
+    held = np.diff(episode.ends, prepend=0)
 
     def compute(step: int, turn: int, before: int, after: int) -> float:
         """Every argument is a new copy, which the reward is free to change."""
         assert reward.function is not None
-        old, new = (
-            spaces.unflatten(spaces.join(vectors[step + i], frames[frame])) for i, frame in enumerate((before, after))
-        )
+        old = spaces.unflatten(spaces.join(vectors[step], frames[before]))
+        new = spaces.unflatten(spaces.join(vectors[step + 1], frames[after]))
         return reward.compute(reward.function, old, copy.deepcopy(episode.actions[turn]), new)
 
     for step, turn in enumerate(episode.action_of_step):

@@ -98,8 +98,7 @@ def _class_counts(leaf: Space) -> list[int]:
 
 def _flat_mask(space: Space, mask: Any) -> np.ndarray:
     if isinstance(space, spaces.Dict):
-        unknown = set(mask or ()) - set(space)
-        if unknown:
+        if unknown := set(mask or ()) - set(space):
             raise ValueError(f"there is no action called {unknown.pop()!r}")
         return np.concatenate([_flat_mask(item, (mask or {}).get(key)) for key, item in space.items()])
     if isinstance(space, spaces.Tuple):
@@ -128,9 +127,8 @@ def _gymnasium_flat(leaf: Any, unit: np.ndarray, ends: tuple[np.ndarray, np.ndar
         return unit[1::2] if isinstance(leaf, spaces.MultiBinary) else unit
     (low, high), share = ends, (unit.astype(np.float64) + 1) / 2
     value = low * (1 - share) + high * share
-    return np.asarray(
-        (value if leaf.low.dtype.kind == "f" else value.round()).clip(leaf.low.ravel(), leaf.high.ravel())
-    )
+    value = value if leaf.low.dtype.kind == "f" else value.round()
+    return np.asarray(value.clip(leaf.low.ravel(), leaf.high.ravel()))
 
 
 def span(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

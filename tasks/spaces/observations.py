@@ -61,19 +61,16 @@ class Spaces:
         self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
         """Which flat values are always 0 or 1."""
         self.binary = all(flags)
-        self._flatten = _flattener(observation, "observation")
+        self.flatten = _flattener(observation, "observation")
+        """Gives a flat copy of one observation, or an error that says how it does not fit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Workers send it with each episode, and `_flatten` cannot be pickled."""
+        """Workers send it with each episode, and `flatten` cannot be pickled."""
         return Spaces, (self.observation, self.action, self.angles)
 
     def __eq__(self, other: object) -> bool:
         """Angles are found by a reset, so they are not always known, and are not compared."""
         return isinstance(other, Spaces) and self._records() == other._records()
-
-    def flatten(self, observation: Any) -> np.ndarray:
-        """A flat copy of one observation, or an error that says how it does not fit."""
-        return self._flatten(observation)
 
     def unflatten(self, observation: np.ndarray) -> Any:
         return spaces.unflatten(self.observation, observation.copy())
@@ -165,9 +162,8 @@ def _flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
     bounds: tuple[Any, ...] = (0, 1) if isinstance(space, spaces.MultiBinary) else ()
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return values
-    counts, starts = (
-        np.ravel(each).astype(int) for each in (space.nvec if hasattr(space, "nvec") else space.n, space.start)
-    )
+    counts = np.ravel(space.nvec if hasattr(space, "nvec") else space.n).astype(int)
+    starts = np.ravel(space.start).astype(int)
     bounds, offsets, first = (starts, starts + counts - 1), counts.cumsum() - counts - starts, int(starts[0])
     return one_hot
 

@@ -8,7 +8,7 @@ import torch
 import worldmodel as wm
 from tests.environments import Dot, Slider
 from worldmodel.cli import main
-from worldmodel.exploration.spec import Request, resolve
+from worldmodel.exploration.spec import resolve
 from worldmodel.runs.config import Config
 from worldmodel.runs.overrides import flatten, read_settings
 
@@ -84,8 +84,8 @@ def test_the_printed_settings_are_those_of_the_run(tmp_path, capsys):
 
 def test_the_default_preset_follows_the_device_that_is_used(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert resolve(Request(None, None, None, {})).preset == "gpu"
-    assert resolve(Request(None, None, None, {"compute.device": "cpu"})).preset == "cpu"
+    assert resolve(None, None, None, {}, None).preset == "gpu"
+    assert resolve(None, None, None, {"compute.device": "cpu"}, None).preset == "cpu"
 
 
 def test_a_refused_resume_names_a_keyword_and_not_its_value(tmp_path):

@@ -13,7 +13,7 @@ from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration import distributed
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
-from worldmodel.exploration.spec import Request, prepare, resolve
+from worldmodel.exploration.spec import prepare, resolve
 from worldmodel.exploration.train import train
 from worldmodel.progress import say
 from worldmodel.runs.checkpoints import write_tensors
@@ -43,9 +43,7 @@ def explore(
     callback stops the run before its budget, the same call goes on from there.
     """
     folder, hooks = RunFolder(out), Hooks.of(callbacks, logger)
-    spec, entries, description = prepare(
-        folder, resolve(Request(env, folder, preset, gather(config, settings), env_kwargs))
-    )
+    spec, entries, description = prepare(folder, resolve(env, folder, preset, gather(config, settings), env_kwargs))
     spec = spec._replace(hooks=hooks)
     if node := distributed.node_rank(spec.config):
         if not _is_finished(spec) and (number := distributed.train_ranks(spec, node, None)):
@@ -78,10 +76,8 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
         except Exception as error:
             with suppress(RunError):  # the disk may be what failed
                 folder.update_manifest(status="FAILED")
-            if isinstance(error, RunError) and folder.progress().steps:
-                raise type(error)(
-                    f"{error} The same command goes on from {folder.progress().steps:,} steps."
-                ) from error
+            if isinstance(error, RunError) and (saved := folder.progress().steps):
+                raise type(error)(f"{error} The same command goes on from {saved:,} steps.") from error
             raise
         folder.update_manifest(status="KILLED" if number else "FINISHED")
     if number:

@@ -20,7 +20,7 @@ from worldmodel.report.video import Video
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.atomic import write_atomically
 from worldmodel.runs.context import RunContext
-from worldmodel.runs.summary import summarise
+from worldmodel.runs.summary import by_environment, summarise
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
 
@@ -79,18 +79,15 @@ def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
         with suppress(UserError):
             reward = context.reward(record["reward"].partition("#")[0].replace(":", ""))
     newest = {(each.get("env"), each["planner"]): each for each in record["evaluations"]}
-    shown: dict[str, Any] = {
-        "evaluations": [each for (env, _), each in newest.items() if not env],
-        "other_envs": [each for (env, _), each in newest.items() if env],
-    }
+    shown = record | by_environment(newest.values())
     try:
         saved = folder.path / f"video-{record['planner']}.gif"
         video = (
             Video(saved.read_bytes()) if saved.exists() else Policy.stored(context, folder, reward, None, {}).video()
         )
-        return record | shown | {"video": video.uri}
+        return shown | {"video": video.uri}
     except UserError as error:
-        return record | shown | {"video": None, "no_video": str(error)}
+        return shown | {"video": None, "no_video": str(error)}
 
 
 def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[dict[str, float]]) -> dict[str, Any]:
@@ -102,20 +99,16 @@ def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[d
         shown["cells_then"] = int(found.coverage_at(random.steps))
     except UserError as error:
         shown["no_random"] = str(error)
-    lines = [
-        Line(name, grid := np.linspace(0, each.steps, 200), each.coverage_at(grid)) for name, each in all_stats.items()
-    ]
+    grids = {name: np.linspace(0, each.steps, 200) for name, each in all_stats.items()}
+    lines = [Line(name, grids[name], each.coverage_at(grids[name])) for name, each in all_stats.items()]
     return shown | {"figure": figures.panels({"Cells reached": lines}, "Simulator steps")}
 
 
 def _budgets(adaptations: list[AdaptationFolder]) -> bytes | None:
     points: defaultdict[str, dict[int, Any]] = defaultdict(dict)
     for record in (each.record for each in adaptations if not each.record["shots"]):
-        for evaluation in (each for each in record["evaluations"] if not each.get("env")):
-            points[f"{record['reward']} ({evaluation['planner']})"][record["steps"]] = (
-                evaluation["mean"],
-                *evaluation["ci95"],
-            )
+        for each in by_environment(record["evaluations"])["evaluations"]:
+            points[f"{record['reward']} ({each['planner']})"][record["steps"]] = each["mean"], *each["ci95"]
     lines = {
         name: [Line("", sorted(by_steps), *zip(*map(by_steps.get, sorted(by_steps)), strict=True))]
         for name, by_steps in points.items()
@@ -130,12 +123,10 @@ def _prediction(context: RunContext) -> dict[str, Any]:
     ahead, spaces = np.arange(1, len(result.error) + 1), model.spaces
     errors = [Line("model", ahead, result.error), Line("predicting no change", ahead, result.unchanged_error)]
     indices = np.flatnonzero(~spaces.is_pixel)
+    series = {"truth": result.truth, "predicted": result.predicted}
     values = {
-        spaces.name_of(place): [
-            Line("truth", ahead, result.truth[:, place]),
-            Line("predicted", ahead, result.predicted[:, place]),
-        ]
-        for place in indices[:: -(-len(indices) // _VALUES_SHOWN) or 1]
+        spaces.name_of(index): [Line(name, ahead, each[:, index]) for name, each in series.items()]
+        for index in indices[:: -(-len(indices) // _VALUES_SHOWN) or 1]
     }
     return {
         "error": figures.panels({"Error, in standard deviations": errors}, "Actions ahead"),
@@ -150,10 +141,8 @@ def _side_by_side(image: ImageSpec, *sequences: np.ndarray) -> Video:
     planar = image.before == 3 and image.after == 1
     frames = [each[..., 0].transpose(0, 2, 3, 1) if planar else each[:, -1] for each in frames]
     joined = np.concatenate(frames, 2).clip(0, 255).astype(np.uint8)
-    joined, zoom = (
-        joined[..., :3] if joined.shape[-1] >= 3 else joined[..., [0, 0, 0]],
-        max(_IMAGE_SIDE // image.height, 1),
-    )
+    joined = joined[..., :3] if joined.shape[-1] >= 3 else joined[..., [0, 0, 0]]
+    zoom = max(_IMAGE_SIDE // image.height, 1)
     return Video.of(list(joined.repeat(zoom, 1).repeat(zoom, 2)), seconds=0.12)
 
 
@@ -163,8 +152,7 @@ def _time(rows: list[dict[str, float]]) -> dict[str, float]:
     for before, row in zip([0, *(row["steps"] for row in rows)], rows, strict=False):
         seconds = (row["steps"] - before) / row["speed/steps_per_second"]
         shares = {name.removeprefix("time/"): share for name, share in row.items() if name.startswith("time/")}
-        for name, share in (
-            shares | {"saving and the rest" if shares else "exploring": 1 - sum(shares.values())}
-        ).items():
+        shares["saving and the rest" if shares else "exploring"] = 1 - sum(shares.values())
+        for name, share in shares.items():
             spent[name] += seconds * share
     return dict(spent)

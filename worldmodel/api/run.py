@@ -77,9 +77,8 @@ class Run:
 
     def relabel(self, reward: RewardLike) -> list[np.ndarray]:
         """For each episode, `reward` for each of its actions, summed over the steps that the action was held."""
-        labels = label_episodes(
-            self.context, self.context.folder.episodes(), [self.context.reward(reward)], self.config
-        )
+        context = self.context
+        labels = label_episodes(context, context.folder.episodes(), [context.reward(reward)], self.config)
         return [label[:, 0] for label in labels]
 
     @overload
@@ -121,9 +120,8 @@ class Run:
         check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
-        request = AdaptRequest(
-            chosen, planner, checked_count("shots", shots), _steps(at), ending, Hooks.of(callbacks, logger)
-        )
+        hooks = Hooks.of(callbacks, logger)
+        request = AdaptRequest(chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks)
         check_sizes(chosen, len(rewards), request.shots)
         if request.shots and not chosen.adapt.updates:
             raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")

@@ -20,10 +20,11 @@ def main(argv: list[str] | None = None) -> int:
     from tasks.errors import RunError, UserError
     from worldmodel.cli import commands, display
 
+    run, show = commands.COMMANDS[arguments.command]
     try:
         # What a user's reward prints must not spoil the result.
         with environment_defaults(LOW_SPIN | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"}), redirect_stdout(sys.stderr):
-            result = commands.COMMANDS[arguments.command](arguments)
+            result = run(arguments)
     except UserError as error:
         return _fail(error, 2)
     except (OSError, RunError) as error:
@@ -33,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.json:
         print(json.dumps(result))
     else:
-        display.show(arguments.command, result)
+        show(display.plain_console(), result)
     return 0
 
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import worldmodel
 from tasks.errors import UserError
+from tasks.user_code import load_object
+from worldmodel.cli import display
 from worldmodel.core.config_types import checked_count
 from worldmodel.progress import say
 from worldmodel.runs.adaptations import names_apart
@@ -28,11 +29,11 @@ def demo(arguments: Namespace) -> Result:
 
 def explore(arguments: Namespace) -> Result:
     if arguments.print_config:
-        from worldmodel.exploration.spec import Request, resolve
+        from worldmodel.exploration.spec import resolve
 
         folder = RunFolder(arguments.out) if arguments.out else None
         given = gather(arguments.config, arguments.settings)
-        resolved = resolve(Request(arguments.env, folder, arguments.preset, given, arguments.env_kwargs))
+        resolved = resolve(arguments.env, folder, arguments.preset, given, arguments.env_kwargs)
         resolved.refuse_unused()
         if not arguments.env:
             say("Give ENV to see the settings that follow from the environment too, such as action_repeat.")
@@ -56,11 +57,8 @@ def adapt(arguments: Namespace) -> Result:
     options = _options(arguments, "shots", "at", "ending", "preset", "config")
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
     policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
-    return {
-        "rewards": {
-            name: each.summary(each.evaluate(episodes) if episodes else None) for name, each in policies.items()
-        }
-    }
+    results = {name: each.summary(each.evaluate(episodes) if episodes else None) for name, each in policies.items()}
+    return {"rewards": results}
 
 
 def evaluate(arguments: Namespace) -> Result:
@@ -78,8 +76,6 @@ def evaluate(arguments: Namespace) -> Result:
 
 
 def report(arguments: Namespace) -> Result:
-    from tasks.user_code import load_object
-
     cell = load_object(arguments.coverage) if arguments.coverage else None
     return {"path": str(worldmodel.load(arguments.run, arguments.env).report(cell))}
 
@@ -131,17 +127,18 @@ def _runs_folder(arguments: Namespace) -> Path:
     return Path(arguments.folder or ("runs" if Path("runs").is_dir() else ".")).expanduser().resolve()
 
 
-COMMANDS: dict[str, Callable[[Namespace], Result]] = {
-    "demo": demo,
-    "explore": explore,
-    "adapt": adapt,
-    "evaluate": evaluate,
-    "compare": compare,
-    "report": report,
-    "export": export,
-    "import": import_dataset,
-    "doctor": doctor,
-    "info": info,
-    "list": list_runs,
-    "ui": ui,
+COMMANDS = {
+    "demo": (demo, display.show_demo),
+    "explore": (explore, display.show_exploration),
+    "adapt": (adapt, display.show_rewards),
+    "evaluate": (evaluate, display.show_rewards),
+    "compare": (compare, display.show_comparison),
+    "report": (report, display.show_location),
+    "export": (export, display.show_location),
+    "import": (import_dataset, display.show_run),
+    "doctor": (doctor, display.show_machine),
+    "info": (info, display.show_run),
+    "list": (list_runs, display.show_runs),
+    "ui": (ui, display.show_location),
 }
+"""For each command, what runs it and what shows its result to a person."""

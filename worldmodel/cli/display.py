@@ -1,7 +1,7 @@
 """Results as tables, for people. Cells are plain text: a name is never read as markup."""
 
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +12,37 @@ from rich.table import Table
 from worldmodel.report.tables import audit_rows, evaluation_cells, number, table_rows
 
 
-def show(command: str, result: dict[str, Any]) -> None:
+def plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
-    _SHOW[command](console, result)
+    return console
 
 
-def _show_exploration(console: Console, result: dict[str, Any]) -> None:
+def show_exploration(console: Console, result: dict[str, Any]) -> None:
     if "config" in result:  # --print-config
         print(yaml.safe_dump(result["config"], sort_keys=False), end="")
     else:
-        _show_run(console, result)
+        show_run(console, result)
 
 
-def _show_demo(console: Console, result: dict[str, Any]) -> None:
-    _show_rewards(console, result)
+def show_demo(console: Console, result: dict[str, Any]) -> None:
+    show_rewards(console, result)
     console.print(f"The report: {result['report']}", soft_wrap=True)
 
 
-def _show_machine(console: Console, result: dict[str, Any]) -> None:
+def show_machine(console: Console, result: dict[str, Any]) -> None:
     for name, facts in result.items():
         said = [f"{key} {_text(value)}" for key, value in facts.items() if key != "problem"]
         verdict = [] if "problem" not in facts else [facts["problem"] or "works"]
         console.print(f"{name:<10}{', '.join(said + verdict)}", soft_wrap=True)
 
 
-def _show_location(console: Console, result: dict[str, Any]) -> None:
+def show_location(console: Console, result: dict[str, Any]) -> None:
     console.print("\n".join(result[name] for name in ("url", "path", "model_uri") if name in result), soft_wrap=True)
 
 
-def _show_comparison(console: Console, result: dict[str, Any]) -> None:
+def show_comparison(console: Console, result: dict[str, Any]) -> None:
     for name, each in result["environments"].items():
         console.print(name, _table(table_rows(each["explorers"])), "", _table(audit_rows(each["explorers"])), "")
     console.print(
@@ -51,7 +51,7 @@ def _show_comparison(console: Console, result: dict[str, Any]) -> None:
     console.print(f"Figures and JSON are in {result['path']}", soft_wrap=True)
 
 
-def _show_rewards(console: Console, result: dict[str, Any]) -> None:
+def show_rewards(console: Console, result: dict[str, Any]) -> None:
     rewards, returns, forecasts = result["rewards"], [], []
     for name, each in rewards.items():
         outlook = each["forecast"]
@@ -84,7 +84,7 @@ def _show_rewards(console: Console, result: dict[str, Any]) -> None:
     _show_mlflow(console, last["mlflow"], Path(last["path"]).parent.parent)
 
 
-def _show_runs(console: Console, result: dict[str, Any]) -> None:
+def show_runs(console: Console, result: dict[str, Any]) -> None:
     runs, columns = result["runs"], ("path", "env", "explorer", "seed", "steps")
     rows = [
         {name: run[name] for name in columns}
@@ -98,7 +98,7 @@ def _show_runs(console: Console, result: dict[str, Any]) -> None:
             console.print(run["error"])
 
 
-def _show_run(console: Console, run: dict[str, Any]) -> None:
+def show_run(console: Console, run: dict[str, Any]) -> None:
     for name, value in run.items():
         if name not in ("adaptations", "mlflow", "problems"):
             console.print(f"{name:<14}{_text(value)}", soft_wrap=True)
@@ -139,19 +139,3 @@ def _text(value: Any) -> str:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ", ".join(map(str, value))
     return number(value)
-
-
-_SHOW: dict[str, Callable[[Console, dict[str, Any]], None]] = {
-    "demo": _show_demo,
-    "explore": _show_exploration,
-    "adapt": _show_rewards,
-    "evaluate": _show_rewards,
-    "compare": _show_comparison,
-    "report": _show_location,
-    "export": _show_location,
-    "import": _show_run,
-    "doctor": _show_machine,
-    "info": _show_run,
-    "list": _show_runs,
-    "ui": _show_location,
-}

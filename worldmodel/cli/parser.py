@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _SETTINGS = (
     "Any setting is a flag too, such as --model.units 256 or --adapt.updates 2k; explore --print-config lists them."
@@ -21,43 +21,32 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = build()
     # First to find the settings' flags, then with them declared, so that they may stand anywhere.
-    known, rest = parser.parse_known_args(argv)
-    flags = {word.partition("=")[0] for word in rest if word.startswith("--")}
-    arguments = build(sorted(flags) if known.takes_settings else []).parse_args(argv)
-    given = vars(arguments).items()
-    arguments.settings = {
-        name.removeprefix("="): value for name, value in given if name[0] == "=" and value is not None
-    }
+    flags = {word.partition("=")[0] for word in build().parse_known_args(argv)[1] if word.startswith("--")}
+    arguments = build(sorted(flags)).parse_args(argv)
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    arguments.settings = {name[1:]: value for name, value in given.items() if name.startswith("=")}
     return arguments
 
 
-def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
+def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = _Parser(prog="worldmodel", description="Explore once with no reward, then solve rewards written later.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, summary: str, takes_settings: bool = False, aliases: Sequence[str] = ()
-    ) -> argparse.ArgumentParser:
-        epilog = _SETTINGS if takes_settings else None
-        sub = commands.add_parser(
-            name, help=summary, description=summary, epilog=epilog, aliases=aliases, allow_abbrev=False
-        )
+    def command(name: str, summary: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, aliases=aliases, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        sub.set_defaults(command=name, takes_settings=takes_settings)
+        sub.set_defaults(command=name)
         return sub
 
-    def setting(sub: argparse.ArgumentParser, flag: str, metavar: str, summary: str) -> None:
+    def setting(sub: argparse.ArgumentParser, flag: str, metavar: str, summary: str, **options: Any) -> None:
         # A leading "=" keeps settings apart from the command's own arguments.
-        sub.add_argument(flag, dest=f"={flag[2:]}", metavar=metavar, help=summary)
+        sub.add_argument(flag, dest=f"={flag[2:]}", metavar=metavar, help=summary, **options)
 
-    demo = command("demo", "Explore cartpole, then solve three rewards, in minutes.", takes_settings=True)
+    demo = command("demo", "Explore cartpole, then solve three rewards, in minutes.")
     demo.add_argument("--out", default="runs/demo", metavar="RUN", help="the run folder (runs/demo)")
 
-    explore = command(
-        "explore", "Explore an environment with no reward. The same command resumes.", takes_settings=True
-    )
+    explore = command("explore", "Explore an environment with no reward. The same command resumes.")
     explore.add_argument("env", metavar="ENV", nargs="?", help=_ENV)
     explore.add_argument("--out", metavar="RUN", help="the run folder")
     explore.add_argument(
@@ -67,7 +56,7 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     setting(explore, "--devices", "N", "train one model in N processes or on N GPUs, each with its own environments")
     setting(explore, "--nodes", "N", "train one model on N machines")
 
-    compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", True, ["sweep"])
+    compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", ["sweep"])
     compare.add_argument("env", metavar="ENV", nargs="+", help=_ENV)
     compare.add_argument("--explorers", default="disagreement", metavar="A,B", help="names, or file.py:Class")
     compare.add_argument("--seeds", default=3, metavar="N", help="how many, counting from --seed (3)")
@@ -85,22 +74,17 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
         setting(sub, "--action-repeat", "N", "simulator steps that an action is held")
         setting(sub, "--task-weight", "W", "above 0 the explorer also follows the environment's reward")
         setting(sub, "--episodes", "N", "the budget in episodes")
-        for flag, summary in (
-            ("--grey", "render images in grey"),
-            ("--stop-at-success", "end a run at its first success"),
-        ):
-            sub.add_argument(flag, dest=f"={flag[2:]}", nargs="?", const=True, metavar="BOOL", help=summary)
+        setting(sub, "--grey", "BOOL", "render images in grey", nargs="?", const=True)
+        setting(sub, "--stop-at-success", "BOOL", "end a run at its first success", nargs="?", const=True)
     for sub in (demo, explore, compare):
         setting(sub, "--steps", "N", "the budget in simulator steps, such as 500k")
         setting(sub, "--seed", "N", "the random seed (0)")
 
-    adapt = command(
-        "adapt", "Get policies for rewards with no new environment steps, then evaluate.", takes_settings=True
-    )
+    adapt = command("adapt", "Get policies for rewards with no new environment steps, then evaluate.")
     adapt.add_argument(
         "--ending", metavar="E", help="what terminating is to the reward: failure (the default for your own) or goal"
     )
-    evaluate = command("evaluate", "Evaluate stored policies.", takes_settings=True)
+    evaluate = command("evaluate", "Evaluate stored policies.")
     evaluate.add_argument("--video", action="store_true", help="also save an episode of each as a GIF")
     report = command("report", "Write a run's report, as one HTML page.")
     export = command("export", "Write a policy, or the experience, in another tool's format.")
@@ -109,7 +93,7 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     )
     export.add_argument("--reward", metavar="R", help="the policy's (the newest), or the dataset's (env)")
     export.add_argument("--out", metavar="PATH", help="where to write it (inside the run folder)")
-    imported = command("import", "Fit a world model to a Minari dataset, as a run to adapt.", takes_settings=True)
+    imported = command("import", "Fit a world model to a Minari dataset, as a run to adapt.")
     imported.add_argument("dataset", metavar="DATASET", help="its folder, or its local id")
     imported.add_argument("--out", required=True, metavar="RUN", help="the run folder")
     for sub in (compare, report):
@@ -136,7 +120,8 @@ def build(setting_flags: list[str] | None = None) -> argparse.ArgumentParser:
     ui.add_argument("--port", type=int, default=5000, help="the port to listen on (5000)")
 
     for sub in (demo, explore, compare, adapt, evaluate, imported):
-        for flag in setting_flags or []:
+        sub.epilog = _SETTINGS
+        for flag in setting_flags:
             if flag not in sub._option_string_actions:
                 setting(sub, flag, "VALUE", argparse.SUPPRESS)
     return parser

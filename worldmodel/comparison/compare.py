@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,8 @@ def compare(
     numbers = range(first, first + checked_count("seeds", seeds, least=1))
     envs = _by_name(env, lambda each: resolve(each, checked_kwargs(env_kwargs)).name, "environment")
     named = _by_name(explorers.split(",") if isinstance(explorers, str) else explorers, _explorer_name, "explorer")
-    processes = min(
-        len(envs) * len(named) * len(numbers), available_cores() if jobs is None else checked_count("jobs", jobs, 1)
-    )
+    most = available_cores() if jobs is None else checked_count("jobs", jobs, least=1)
+    processes = min(len(envs) * len(named) * len(numbers), most)
     if jobs is None and "collect.envs" in given and not all(resolve(each).builtin for each in envs.values()):
         processes = 1  # the user has said how many instances of their own environment may be open
     if processes > 1 or ray:
@@ -66,21 +66,10 @@ def compare(
     preset = record["preset"] = preset or record.get("preset") or _stored_preset(folder) or preset_for(given)
     rewards, group = _listed(reward), {"id": record["id"], "name": f"compare {folder.name}"}
     cell = load_object(coverage) if isinstance(coverage, str) else coverage
-    work = {
-        (env_name, name, seed): Job(
-            each,
-            env_kwargs,
-            folder / file_name(f"{env_name}-{name}-{seed}"),
-            preset,
-            given | {"explorer": explorer, "seed": seed},
-            rewards,
-            cell,
-            group,
-        )
-        for env_name, each in envs.items()
-        for name, explorer in named.items()
-        for seed in numbers
-    }
+    work = {}
+    for env_name, name, seed in product(envs, named, numbers):
+        run, chosen = folder / file_name(f"{env_name}-{name}-{seed}"), given | {"explorer": named[name], "seed": seed}
+        work[env_name, name, seed] = Job(envs[env_name], env_kwargs, run, preset, chosen, rewards, cell, group)
     work, on_gpu = _checked(work, first)
     if ray and not on_gpu:
         work = {key: job._replace(settings=job.settings | {"compute.device": "cpu"}) for key, job in work.items()}
@@ -136,13 +125,11 @@ def _checked(work: dict[Key, Job], seed: int) -> tuple[dict[Key, Job], bool]:
     """
     resolved = {key[:2]: job.resolve() for key, job in work.items() if key[2] == seed}
     used_by_none = set.intersection(*(set(each.unused) for each in resolved.values()))
-    for key, job in work.items():
-        if key[2] == seed:
-            own = resolved[key[:2]]
-            unused = {name: reason for name, reason in own.unused.items() if name in used_by_none}
-            spec = prepare(RunFolder(job.out), own._replace(unused=unused))[0]
-            for reward in job.rewards:
-                task_rewards.resolve(reward, spec.environment.name)
+    for pair, own in resolved.items():
+        job, unused = work[*pair, seed], {name: reason for name, reason in own.unused.items() if name in used_by_none}
+        spec = prepare(RunFolder(job.out), own._replace(unused=unused))[0]
+        for reward in job.rewards:
+            task_rewards.resolve(reward, spec.environment.name)
     jobs = {
         key: job._replace(settings={n: v for n, v in job.settings.items() if n not in resolved[key[:2]].unused})
         for key, job in work.items()
@@ -153,14 +140,12 @@ def _checked(work: dict[Key, Job], seed: int) -> tuple[dict[Key, Job], bool]:
 
 def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool) -> dict[Any, Result]:
     keys, jobs = list(work), list(work.values())
-    done = (
-        executors.on_ray(jobs, ray, on_gpu)
-        if ray
-        else executors.in_processes(jobs, processes, on_gpu)
-        if processes > 1
-        else executors.here(jobs)
-    )
-    results = dict(track(done, "Comparing", len(jobs)) if ray or processes > 1 else done)
+    if ray:
+        results = dict(track(executors.on_ray(jobs, ray, on_gpu), "Comparing", len(jobs)))
+    elif processes > 1:
+        results = dict(track(executors.in_processes(jobs, processes, on_gpu), "Comparing", len(jobs)))
+    else:
+        results = dict(executors.here(jobs))
     if failed := {number: each for number, each in results.items() if isinstance(each, Exception)}:
         number, error = next(iter(failed.items()))
         kind = UserError if isinstance(error, UserError) else RunError

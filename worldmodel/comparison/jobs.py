@@ -12,7 +12,7 @@ from tasks.rewards.base import RewardLike
 from worldmodel.api.explore import lead
 from worldmodel.api.run import Run
 from worldmodel.evaluation.exploration_stats import ExplorationStats, exploration_stats
-from worldmodel.exploration.spec import Request, ResolvedConfig, prepare, resolve
+from worldmodel.exploration.spec import ResolvedConfig, prepare, resolve
 from worldmodel.progress import be_quiet
 from worldmodel.runs.adaptations import names_apart
 from worldmodel.runs.folder import RunFolder
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     group: dict[str, str]
 
     def resolve(self) -> ResolvedConfig:
-        return resolve(Request(self.env, RunFolder(self.out), self.preset, self.settings, self.env_kwargs))
+        return resolve(self.env, RunFolder(self.out), self.preset, self.settings, self.env_kwargs)
 
 
 class Result(NamedTuple):

@@ -1,6 +1,5 @@
 """What a comparison found: as figures, as JSON, in a notebook and in MLflow."""
 
-import base64
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -40,11 +39,8 @@ class Comparison:
     def _repr_html_(self) -> str:
         parts = []
         for each in self.results["environments"].values():
-            images = (base64.b64encode(Path(figure).read_bytes()).decode() for figure in each["figures"])
-            parts += [
-                rows_table(table_rows(each["explorers"])),
-                *(f'<img src="data:image/png;base64,{i}">' for i in images),
-            ]
+            parts.append(rows_table(table_rows(each["explorers"])))
+            parts += [f'<img src="{figures.as_uri(Path(figure).read_bytes())}">' for figure in each["figures"]]
         return "".join(parts)
 
 
@@ -54,11 +50,8 @@ def file_name(text: str) -> str:
 
 def describe(env_name: str, results: dict[str, list[Result]], job: Job, folder: Path) -> dict[str, Any]:
     steps = max(each.stats.steps for own in results.values() for each in own)
-    random = (
-        results["random"][0].stats
-        if "random" in results
-        else random_stats(RunContext(job.out, job.env), steps, job.coverage)
-    )
+    context = RunContext(job.out, job.env)
+    random = results["random"][0].stats if "random" in results else random_stats(context, steps, job.coverage)
     explorers = {name: summarise(own, random) for name, own in results.items()}
     grid, coverage, solved = np.linspace(0, steps, 200), [], []
     episodes = np.arange(1 + max(len(each.stats.returns) for own in results.values() for each in own))

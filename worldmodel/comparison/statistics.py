@@ -25,11 +25,8 @@ def censored(values: Sequence[int | None], budgets: Sequence[int]) -> dict[str, 
     """A seed that never succeeded counts as its whole budget, which makes the figures lower bounds."""
     solved = sum(value is not None for value in values)
     filled = [budget if value is None else value for value, budget in zip(values, budgets, strict=True)]
-    return spread(filled) | {
-        "solved": solved,
-        "seeds": len(values),
-        "lower_bound": len(values) - solved > len(values) // 4,
-    }
+    lower_bound = len(values) - solved > len(values) // 4
+    return spread(filled) | {"solved": solved, "seeds": len(values), "lower_bound": lower_bound}
 
 
 def summarise(results: Sequence[Result], random: ExplorationStats) -> dict[str, Any]:

@@ -116,10 +116,8 @@ class ReplayBuffer:
     ) -> None:
         kept = ids >= self._count - len(self._rows)
         vector, pixels = self._spaces.split(observations)
-        rows, indices = (
-            np.column_stack([vector, *columns]).astype(np.float32),
-            torch.from_numpy(ids[kept] % len(self._rows)),
-        )
+        rows = np.column_stack([vector, *columns]).astype(np.float32)
+        indices = torch.from_numpy(ids[kept] % len(self._rows))
         for table, values in ((self._rows, rows), (self._previous, previous), (self._pixels, pixels)):
             table[indices.to(table.device)] = torch.from_numpy(values[kept]).to(table.device)
         self._written.fill_(self._count)

@@ -1,14 +1,14 @@
 """What an explorer found, and the audit of its bonus beside a random policy."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from planners.model_free.base import Random, play
-from tasks.coverage import CellOf, FirstVisits
+from tasks.coverage import CellOf, cells_of
 from tasks.envs.diagnostics import TV_MAZES
 from tasks.envs.recorder import Recorder
 from tasks.envs.tv_maze import TV
@@ -44,9 +44,12 @@ class ExplorationStats:
 
 
 def stats(episodes: Iterable[Episode], env_name: str, cell: CellOf | None = None) -> ExplorationStats:
-    found, visits, at_tv = ExplorationStats(np.empty(0)), FirstVisits(cell), []
+    found, first_visits, at_tv = ExplorationStats(np.empty(0)), dict[Hashable, int](), []
     for episode in episodes:
-        visits.add(episode)
+        cells = cells_of(episode, cell)
+        # In reverse, so that each cell keeps its earliest clock. Episodes that ran side by side overlap in time.
+        for reached, clock in dict(zip(cells[::-1], episode.clock[::-1].tolist(), strict=True)).items():
+            first_visits[reached] = min(clock, first_visits.get(reached, clock))
         found.steps += episode.steps
         found.terminated += episode.terminated
         found.returns.append(float(episode.step_rewards.sum()))
@@ -54,7 +57,8 @@ def stats(episodes: Iterable[Episode], env_name: str, cell: CellOf | None = None
             found.first_success, found.steps_to_success = len(found.returns), int(episode.clock[-1])
         if env_name.removeprefix("worldmodel:") in TV_MAZES:
             at_tv.append((episode.cells == TV).all(1))
-    found.visits, found.tv_share = visits.clocks(), float(np.concatenate(at_tv).mean()) if at_tv else None
+    found.visits = np.sort(np.array(list(first_visits.values()), int))
+    found.tv_share = float(np.concatenate(at_tv).mean()) if at_tv else None
     return found
 
 
@@ -91,9 +95,8 @@ def _random_episodes(context: RunContext, steps: int, needs_images: bool) -> Ite
     planner, taken = Random(recorder.spaces), 0
     with closing(recorder), progress("Random baseline", steps) as report:
         while taken < steps:
-            episode = play(
-                recorder, planner, episode_seed(config.seed, SeedStream.RANDOM_BASELINE, taken), steps - taken
-            )
+            seed = episode_seed(config.seed, SeedStream.RANDOM_BASELINE, taken)
+            episode = play(recorder, planner, seed, steps - taken)
             episode.clock[:] += taken
             taken += episode.steps
             report(min(taken, steps))

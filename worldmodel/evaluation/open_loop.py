@@ -27,11 +27,8 @@ def open_loop(model: WorldModel, episodes: Sequence[Episode]) -> OpenLoop:
     horizon = min(_HORIZON, max(map(len, episodes)) - min(_CONTEXT, max(map(len, episodes)) // 2))
     examples = []
     for episode in (each for each in episodes if len(each) >= horizon):
-        latent, seen, last = (
-            model.encode(episode),
-            torch.tensor(episode.flat_observations).float(),
-            len(episode) - horizon,
-        )
+        latent, seen = model.encode(episode), torch.tensor(episode.flat_observations).float()
+        last = len(episode) - horizon
         for start in sorted(set(np.linspace(min(_CONTEXT, last), last, _STARTS, dtype=int))):
             predicted = model.decode(model.imagine(latent[start], episode.unit_actions[start : start + horizon]))
             examples.append((seen[start + 1 : start + horizon + 1], predicted, seen[start].expand_as(predicted)))

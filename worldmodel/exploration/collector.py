@@ -34,13 +34,8 @@ class Collector:
     def __init__(
         self, environments: VectorEnv, agent: Agent, replay: ReplayBuffer, config: Config, dist: DistributedContext
     ) -> None:
-        self._environments, self._agent, self._replay, self._config, self._dist = (
-            environments,
-            agent,
-            replay,
-            config,
-            dist,
-        )
+        self._environments, self._agent, self._replay = environments, agent, replay
+        self._config, self._dist = config, dist
         size, device = environments.size, agent.model.device
         self._env_indices = range(dist.rank * size, (dist.rank + 1) * size)
         self._state = agent.initial(size)
@@ -59,14 +54,11 @@ class Collector:
         own = own if exact else []
 
         def episodes(*without: str) -> chain[Episode]:
-            return chain(
-                (each for each in self.episode_log.store.read(without=without) if each.env_index in self._env_indices),
-                own,
-            )
+            stored = self.episode_log.store.read(without=without)
+            return chain((each for each in stored if each.env_index in self._env_indices), own)
 
-        self._replay.rebuild(
-            [(each.env_index, each.began, len(each)) for each in episodes(*BULK)], episodes("snapshots")
-        )
+        outlines = [(each.env_index, each.began, len(each)) for each in episodes(*BULK)]
+        self._replay.rebuild(outlines, episodes("snapshots"))
         if own:
             self._environments.call("resume", {i: (each, saved[f"snapshot/{i}"].numpy()) for i, each in enumerate(own)})
             for name, tensor in self._carried().items():
@@ -97,12 +89,10 @@ class Collector:
                 f"The environment's reward was not finite at step {episode_log.steps:,}, and task_weight uses it."
             )
         count, observations = len(outcomes), np.stack(observation)
-        self._replay.add(
-            list(self._env_indices[:count]), observations, self._chosen[:count], np.array(reward), np.array(terminal)
-        )
-        fresh = Transitions(
-            self._observation[:count].clone(), self._state.action[:count].clone(), self._tensor(observations)
-        )
+        env_indices = list(self._env_indices[:count])
+        self._replay.add(env_indices, observations, self._chosen[:count], np.array(reward), np.array(terminal))
+        before, action = self._observation[:count].clone(), self._state.action[:count].clone()
+        fresh = Transitions(before, action, self._tensor(observations))
         with torch.no_grad():
             self._agent.planner.watch(fresh, self._first[:count].clone(), self._state.latent[:count])
         self._observation[:count] = fresh.next_state
@@ -124,9 +114,9 @@ class Collector:
         state = {name: tensor.cpu() for name, tensor in self._carried().items()}
         for index, episode in self._environments.call("so_far").items():
             state[f"episode/{index}"] = bytes_as_tensor(episode_files.to_bytes([episode]))
-        return state | {
-            f"snapshot/{i}": torch.from_numpy(each) for i, each in self._environments.call("snapshot").items()
-        }
+        for index, snapshot in self._environments.call("snapshot").items():
+            state[f"snapshot/{index}"] = torch.from_numpy(snapshot)
+        return state
 
     def cut(self) -> None:
         """Store the episodes under way as they are. No round may follow."""
@@ -145,11 +135,9 @@ class Collector:
 
     def _begin(self, indices: list[int]) -> None:
         began, env_indices = self.episode_log.rounds, [self._env_indices[index] for index in indices]
-        calls = [
-            (episode_seed(self._config.seed, SeedStream.EXPLORATION, env_index, began), env_index, began)
-            for env_index in env_indices
-        ]
-        observations = list(self._environments.call("reset", dict(zip(indices, calls, strict=True))).values())
+        seeds = [episode_seed(self._config.seed, SeedStream.EXPLORATION, each, began) for each in env_indices]
+        calls = {index: (seed, self._env_indices[index], began) for index, seed in zip(indices, seeds, strict=True)}
+        observations = list(self._environments.call("reset", calls).values())
         self._replay.start(dict(zip(env_indices, observations, strict=True)))
         self._observation[indices] = self._tensor(np.stack(observations))
         self._first[indices] = 1

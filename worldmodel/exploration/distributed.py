@@ -6,7 +6,7 @@ They are workers of ours, because Lightning's own launcher would run the user's 
 import os
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import cloudpickle
@@ -51,11 +51,9 @@ def train_ranks(spec: ExplorationSpec, node: int, tracker: Tracker | None) -> in
         interruption, running, numbers = stack.enter_context(deferred_signals()), [], []
         for local in range(config.devices):
             dist = DistributedContext(node * config.devices + local, config.devices * config.nodes)
-            running.append(
-                Process(cloudpickle.dumps(partial(_Rank, spec, dist)), None, shared | {"LOCAL_RANK": str(local)})
-            )
-            stack.callback(running[-1].close)
-            running[-1].send()
+            rank = Process(cloudpickle.dumps(partial(_Rank, spec, dist)), None, shared | {"LOCAL_RANK": str(local)})
+            running.append(stack.enter_context(closing(rank)))
+            rank.send()
         while running:
             for rank in ready(running, timeout=1):
                 running.remove(rank)
@@ -69,17 +67,16 @@ def train_ranks(spec: ExplorationSpec, node: int, tracker: Tracker | None) -> in
 
 class _Rank:
     def __init__(self, spec: ExplorationSpec, dist: DistributedContext) -> None:
-        self._plan, self._dist = spec, dist
+        self._spec, self._dist = spec, dist
 
     def __call__(self) -> int:
-        on_gpu = self._plan.config.compute.resolve_device().type == "cuda"
+        on_gpu = self._spec.config.compute.resolve_device().type == "cuda"
         if on_gpu:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         try:
-            distributed.init_process_group(
-                "nccl" if on_gpu else "gloo", rank=self._dist.rank, world_size=self._dist.world_size
-            )
-            return train(self._plan, self._dist, None)
+            backend = "nccl" if on_gpu else "gloo"
+            distributed.init_process_group(backend, rank=self._dist.rank, world_size=self._dist.world_size)
+            return train(self._spec, self._dist, None)
         except RuntimeError as error:
             if isinstance(error, distributed.DistError) or "gloo" in str(error):
                 raise RunError(f"Rank {self._dist.rank} lost the others: {error}") from error

@@ -33,10 +33,8 @@ class ModelFreeExploration(ExplorerModule):
 
     def explore(self) -> None:
         planner, episode_log, config = self.planner, self.episode_log, self.config
-        seed, left = (
-            episode_seed(config.seed, SeedStream.EXPLORATION, 0, episode_log.rounds),
-            config.steps - episode_log.steps,
-        )
+        seed = episode_seed(config.seed, SeedStream.EXPLORATION, 0, episode_log.rounds)
+        left = config.steps - episode_log.steps
         episode = play(self._recorder, planner, seed, left, episode_log.rounds, rewarded=bool(config.task_weight))
         episode.clock[:] += episode_log.steps
         episode_log.steps += episode.steps

@@ -44,24 +44,17 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     workers = min(config.compute.processes(reserved=1, sharers=config.devices), envs) * modelled
     rows, (weights, activations) = config.replay_rows(spaces) * modelled, _network_sizes(spaces, config)
 
-    # By the settings that would lower them.
-    on_host = {
-        "collect.envs": under_way
-        + envs * (_INSTANCE_MEMORY + found.instance_bytes)
-        + workers * _WORKER_MEMORY
-        + (workers + 1) * _LOADING * found.model_bytes
-    }
+    # Each need is filed under the settings that would lower it.
+    instances, loading = envs * (_INSTANCE_MEMORY + found.instance_bytes), _LOADING * found.model_bytes
+    on_host = {"collect.envs": under_way + instances + workers * _WORKER_MEMORY + (workers + 1) * loading}
     learning = {name: _BYTES_A_WEIGHT * count for name, count in weights.items()}
     learning |= {name: _BYTES_AN_ACTIVATION * count for name, count in activations.items()}
     learning["collect.capacity, steps or size"] = rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
     device = config.compute.resolve_device()
     on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or _free_memory()) / config.devices
     on_host |= {} if on_gpu else learning
-    free_beside = (
-        torch.cuda.mem_get_info(device)[0] - sum(learning.values())
-        if on_gpu
-        else free - _BASE_MEMORY - sum(on_host.values())
-    )
+    free_on_gpu, needed_on_gpu = (torch.cuda.mem_get_info(device)[0], sum(learning.values())) if on_gpu else (0, 0)
+    free_beside = free_on_gpu - needed_on_gpu if on_gpu else free - _BASE_MEMORY - sum(on_host.values())
     pixels = rows * spaces.pixel_size
     spill = pixels > max(free_beside / 2, 0)
     memory = (_BASE_MEMORY + sum(on_host.values()) + pixels * (not spill and not on_gpu)) * config.devices
@@ -74,11 +67,7 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     room = {
         "memory": (memory, free * config.devices + _BASE_MEMORY, max(on_host, key=on_host.__getitem__)),
-        "GPU memory": (
-            on_gpu * sum(learning.values()),
-            on_gpu * (free_beside + sum(learning.values())),
-            max(learning, key=learning.__getitem__),
-        ),
+        "GPU memory": (needed_on_gpu, free_on_gpu, max(learning, key=learning.__getitem__)),
         "disk": (disk, shutil.disk_usage(existing).free, "steps or size"),
     }
     for name, (need, have, settings) in room.items():
@@ -100,10 +89,9 @@ def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict
     latent, images = model.recurrent + stochastic, sum(each.height * each.width for each in spaces.images)
     width = (model.layers + 2) * model.units + 3 * latent
     ensemble = model.ensemble_members * (3 * model.ensemble_units + 2 * stochastic)
+    world_model = model.units * (width + 4 * model.units + 4 * latent + 3 * ends) + 3 * latent**2
     weights = {
-        "model.units, model.layers, model.recurrent or model.stochastic": model.units
-        * (width + 4 * model.units + 4 * latent + 3 * ends)
-        + 3 * latent**2,
+        "model.units, model.layers, model.recurrent or model.stochastic": world_model,
         "model.cnn_depth": len(spaces.images) * 1000 * model.cnn_depth**2,
         "model.ensemble_members or model.ensemble_units": ensemble * (model.ensemble_units + latent),
     }
@@ -111,9 +99,8 @@ def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict
     activations = {"train.batch, train.length or size": train.batch * train.length * (2 * width + ensemble + of_images)}
     if config.learner == "imagination":
         weights["actor.units"] = 4 * actor.units * (2 * actor.units + latent)
-        activations["actor.starts or actor.horizon"] = (
-            actor.starts * actor.horizon * (width + ensemble + 6 * actor.units)
-        )
+        imagined = actor.starts * actor.horizon
+        activations["actor.starts or actor.horizon"] = imagined * (width + ensemble + 6 * actor.units)
     elif config.learner == "dqn":
         inputs = spaces.vector_size + min(images, 1024 * len(spaces.images))
         weights["dqn.units or dqn.heads"] = 2 * dqn.units * (dqn.units + inputs + 2 * dqn.heads * spaces.action_size)

@@ -18,28 +18,10 @@ from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import default_preset, from_preset, stored_config
 
 _FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_SECTIONS)
-_FREE_BEFORE_WEIGHTS = (
-    "model.",
-    "train.",
-    "actor.",
-    "objectives.",
-    "dqn.",
-    "collect.capacity",
-    "collect.actions_per_update",
-)
+_NETWORK_SECTIONS = ("model.", "train.", "actor.", "objectives.", "dqn.")
+_FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions_per_update")
 """What the episodes of a run do not depend on, as long as it has stored no weights."""
 _UPDATES_FOR_IMAGES, _TABULAR_PACE = 4, 10
-
-
-class Request(NamedTuple):
-    """An exploration as the user asks for it."""
-
-    env: str | Factory | None
-    folder: RunFolder | None
-    preset: str | None
-    settings: Mapping[str, Any]
-    """By their dotted names."""
-    env_kwargs: Any = None
 
 
 class ResolvedConfig(NamedTuple):
@@ -61,13 +43,19 @@ def preset_for(settings: Mapping[str, Any]) -> str:
     return "cpu" if settings.get("compute.device") == "cpu" else default_preset()
 
 
-def resolve(request: Request) -> ResolvedConfig:
+def resolve(
+    env: str | Factory | None,
+    folder: RunFolder | None,
+    preset: str | None,
+    settings: Mapping[str, Any],
+    env_kwargs: Any,
+) -> ResolvedConfig:
     """The settings that the run uses. What is not given again stays as a run in the folder has it.
 
-    With no environment, the settings that follow from one stay open.
+    `settings` are given by their dotted names. With no environment, the settings that follow from one stay open.
     """
-    given, preset = dict(request.settings), request.preset
-    manifest = request.folder.manifest if request.folder and request.folder.has_begun() else None
+    given = dict(settings)
+    manifest = folder.manifest if folder and folder.has_begun() else None
     inherits = manifest is not None and preset in (None, manifest["preset"])
     preset = manifest["preset"] if manifest and inherits else preset or preset_for(given)
     base = stored_config(manifest) if manifest and inherits else from_preset(preset)
@@ -78,20 +66,18 @@ def resolve(request: Request) -> ResolvedConfig:
     config = base.override(given)
     changed = list(base.differences(config))
 
-    reuses_kwargs = manifest and request.env_kwargs is None
-    kwargs = manifest["env_kwargs"] if manifest and reuses_kwargs else registry.checked_kwargs(request.env_kwargs)
+    kwargs = manifest["env_kwargs"] if manifest and env_kwargs is None else registry.checked_kwargs(env_kwargs)
     found = None
-    if request.env is not None:
-        found = probe(registry.resolve(request.env, kwargs, config.view()))
+    if env is not None:
+        found = probe(registry.resolve(env, kwargs, config.view()))
         learner = choose_learner(config.explorer, explorer, config.learner, found.spaces, found.can_snapshot)
         config = config.override({"learner": learner, "action_repeat": config.action_repeat or found.action_repeat})
         _check_sense(config, explorer, found.environment)
     learners = _possible_learners(config, explorer)
     images = bool(found.spaces.images) if found else config.obs != "state"
     fitted = _fitted(config, learners, images, found.episode_steps if found else None)
-    config = config.override(
-        {name: value for name, value in fitted.items() if name not in given and (name == "steps" or not inherits)}
-    )
+    still_open = fitted.keys() & {"steps"} if inherits else fitted.keys()
+    config = config.override({name: fitted[name] for name in still_open - given.keys()})
     reasons = {name: _why_unused(name, config, explorer, learners, images or not found) for name in changed}
     unused = {name: reason for name, reason in reasons.items() if reason}
     return ResolvedConfig(preset, config, explorer, kwargs, found, unused)
@@ -123,9 +109,8 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
 def _possible_learners(config: Config, explorer: ExplorerSpec) -> set[str]:
     if config.learner != "auto":
         return {config.learner}
-    return (
-        {"imagination"} if explorer.prefers_model else {*explorer.online, *["imagination"] * bool(explorer.imagination)}
-    )
+    with_model = {"imagination"} if explorer.imagination else set()
+    return with_model if explorer.prefers_model else {*with_model, *explorer.online}
 
 
 def _fitted(config: Config, learners: set[str], images: bool, episode_steps: int | None) -> dict[str, Any]:

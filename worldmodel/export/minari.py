@@ -90,12 +90,10 @@ def read(dataset: Dataset) -> Iterator[Episode]:
     for data in dataset.source.iterate_episodes():
         if not (count := len(data)):
             continue
-        flat = np.stack(
-            [spaces.flatten(each) for each in iterate(batch_space(spaces.observation, count + 1), data.observations)]
-        )
-        actions = np.stack(
-            [spaces.actions.to_unit(each) for each in iterate(batch_space(spaces.action, count), data.actions)]
-        )
+        observed = iterate(batch_space(spaces.observation, count + 1), data.observations)
+        taken = iterate(batch_space(spaces.action, count), data.actions)
+        flat = np.stack([spaces.flatten(each) for each in observed])
+        actions = np.stack([spaces.actions.to_unit(each) for each in taken])
         problem = next(filter(None, map(spaces.not_finite, flat)), None) or (np.isnan(actions).any() and "a NaN action")
         if problem:
             raise UserError(f"Episode {data.id} of {dataset.name} has {problem}.")

@@ -1,5 +1,6 @@
 """Line charts, as PNG."""
 
+import base64
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,3 +53,7 @@ def panels(charts: Mapping[str, Sequence[Line]], x_label: str, log: bool = False
         buffer = io.BytesIO()
         figure.savefig(buffer, format="png", dpi=130)
     return buffer.getvalue()
+
+
+def as_uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

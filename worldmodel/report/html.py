@@ -1,11 +1,11 @@
 """The report: one HTML page that needs nothing beside it."""
 
-import base64
 from importlib import resources
 from typing import Any
 
 import jinja2
 
+from worldmodel.report.figures import as_uri
 from worldmodel.report.tables import evaluation_cells, number
 
 
@@ -13,9 +13,5 @@ def render(**content: Any) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {
-        "number": number,
-        "cells": evaluation_cells,
-        "png": lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}",
-    }
+    environment.filters |= {"number": number, "cells": evaluation_cells, "png": as_uri}
     return environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8")).render(content)

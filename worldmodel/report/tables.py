@@ -45,18 +45,16 @@ def table_rows(explorers: dict[str, Any]) -> list[dict[str, str]]:
     rows = []
     for name, each in explorers.items():
         summary, first = each["summary"], each["summary"]["first_success"]
-        row = {
-            "explorer": name,
-            "coverage": with_interval(summary["coverage"]),
-            "succeeded": "{solved} of {seeds}".format(**first),
-        }
-        row |= {"first success": with_interval(first) if first["solved"] else "never"}
-        row |= {"final return": with_interval(summary["final_return"]) if "final_return" in summary else "-"}
-        row |= {"time at TV": with_interval(summary["tv_share"])} if "tv_share" in summary else {}
+        row = {"explorer": name, "coverage": with_interval(summary["coverage"])}
+        row["succeeded"] = "{solved} of {seeds}".format(**first)
+        row["first success"] = with_interval(first) if first["solved"] else "never"
+        row["final return"] = with_interval(summary["final_return"]) if "final_return" in summary else "-"
+        if "tv_share" in summary:
+            row["time at TV"] = with_interval(summary["tv_share"])
         label = "" if each["label"] == "zero-shot" else f", {each['label']}"
-        rows.append(
-            row | {f"adapted: {reward}": with_interval(values) + label for reward, values in summary["rewards"].items()}
-        )
+        for reward, values in summary["rewards"].items():
+            row[f"adapted: {reward}"] = with_interval(values) + label
+        rows.append(row)
     return rows
 
 

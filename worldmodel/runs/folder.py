@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -74,19 +74,13 @@ class RunFolder:
         """Whether a run here has stored a step. Until then any other run may take its place."""
         return self.holds_run() and bool(self.progress().steps or self._holds_work())
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> AbstractContextManager[object]:
         """Be the folder's one explorer. The lock goes with the process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCK)
         try:
-            lock.acquire(blocking=False)
+            return filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise UserError(f"Another process is exploring in {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def update_manifest(self, **entries: Any) -> None:
         before = self.manifest if self.holds_run() else {"format": FORMAT, "format_version": FORMAT_VERSION}

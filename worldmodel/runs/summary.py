@@ -1,5 +1,6 @@
 """What a run holds, read without loading torch."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,14 @@ def find_runs(root: Path) -> list[dict[str, Any]]:
     return found
 
 
-def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
-    """Results from other environments are listed apart, so that none is taken for the policy's own."""
-    record, evaluations = folder.record, folder.record["evaluations"]
+def by_environment(evaluations: Collection[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """List the results from other environments apart, so that none is taken for the policy's own."""
     return {
-        "folder": folder.path.name,
-        **{name: record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending")},
         "evaluations": [each for each in evaluations if not each.get("env")],
         "other_envs": [each for each in evaluations if each.get("env")],
     }
+
+
+def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
+    facts = {name: folder.record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending")}
+    return {"folder": folder.path.name} | facts | by_environment(folder.record["evaluations"])

@@ -90,8 +90,7 @@ def connect(uri: str, runs: Path) -> "MlflowClient":
             MlflowClient(_sqlite(draft)).search_experiments()
             draft.replace(path)
         client = MlflowClient(uri)
-        if database := _database(uri):
-            _follow_move(database, own=uses_own_store())
+        _follow_move(uri)
         return client
 
 
@@ -113,20 +112,20 @@ def artifact_location(uri: str) -> str | None:
 
 def serve(uri: str, port: int) -> NoReturn:
     """Become MLflow's UI, for this machine alone."""
-    if database := _database(uri):
-        _follow_move(database, own=uses_own_store())
+    _follow_move(uri)
     command = [sys.executable, *f"-P -m mlflow server --host 127.0.0.1 --port {port} --workers 1".split()]
     # The URI may hold a password, which a command line would show to every user. Jobs are for features we do not use.
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     os.execve(sys.executable, command, _QUIET | dict(os.environ) | settings)
 
 
-def _follow_move(database: Path, own: bool) -> None:
+def _follow_move(uri: str) -> None:
     """Point a store that was moved or copied at the artifacts beside it. MLflow has no call that does this.
 
     A store of the user's choice may keep artifacts anywhere, so it is changed only where their place is gone.
     """
-    if not (database.exists() and os.access(database, os.W_OK)):
+    database, own = _database(uri), uses_own_store()
+    if not (database and database.exists() and os.access(database, os.W_OK)):
         return
     here = (database.parent / _ARTIFACTS).as_uri()
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:

@@ -57,12 +57,10 @@ class MlflowSync:
 
     def _open_experiment(self, default: str, uri: str) -> str:
         name, number = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
-        by_number = number and not name
-        found = (
-            self.client.get_experiment(str(number))
-            if by_number
-            else self.client.get_experiment_by_name(name or default)
-        )
+        if number and not name:
+            found: Any = self.client.get_experiment(number)
+        else:
+            found = self.client.get_experiment_by_name(name or default)
         if not found:
             return str(self.client.create_experiment(name or default, backend.artifact_location(uri), _TRAINING_VIEW))
         if found.lifecycle_stage != "active":
@@ -105,12 +103,10 @@ class MlflowSync:
         if sent.items() <= read_mlflow_note(folder.path).items():
             return
         tags = {"mlflow.parentRunId": parent, "label": record["label"]}
-        parameters = {
-            name: record[name] for name in ("reward", "steps", "shots", "tuned", "ending", "planner")
-        } | record["settings"]
+        parameters = {name: record[name] for name in ("reward", "steps", "shots", "tuned", "ending", "planner")}
         found = [run for run in self._find(record["id"]) if run.data.tags.get("mlflow.parentRunId") == parent]
         run = found[0] if found else self._create(record["id"], f"{record['reward']} ({record['label']})", tags)
-        self._log_parameters(run, parameters)
+        self._log_parameters(run, parameters | record["settings"])
         run_id, at = run.info.run_id, {"steps": record["steps"], "time": record["time"]}
         if run.info.status != "FINISHED":
             forecast = {f"forecast/{name}": value for name, value in record["forecast"].items()}
