@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tasks.rewards.builtin import tolerance as tolerance
     from worldmodel.adaptation.forecast import Forecast as Forecast
     from worldmodel.api.explore import explore as explore
-    from worldmodel.api.import_dataset import import_minari as import_minari
+    from worldmodel.api.explore import import_minari as import_minari
     from worldmodel.api.make_env import make_env as make_env
     from worldmodel.api.policy import Policy as Policy
     from worldmodel.api.run import Run as Run
@@ -44,7 +44,7 @@ _HOMES = {
     "Video": "worldmodel.report.video",
     "compare": "worldmodel.comparison.compare",
     "explore": "worldmodel.api.explore",
-    "import_minari": "worldmodel.api.import_dataset",
+    "import_minari": "worldmodel.api.explore",
     "load": "worldmodel.api.run",
     "make_env": "worldmodel.api.make_env",
     "tolerance": "tasks.rewards.builtin",

@@ -1,20 +1,27 @@
 """Go-Explore (Ecoffet et al. 2021): first return to a known cell without exploring, then explore from it."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from planners.model_free.archive import Archive, Step
 from planners.model_free.base import Random, Start
-from planners.model_free.imitation import Imitator
 from planners.objectives.features import Features
 from tasks.envs.recorder import StepResult
 from tasks.spaces.observations import Spaces
 from worldmodel.core.config_types import Size
+from worldmodel.core.nn.actions import ActionLayout
+from worldmodel.core.nn.extra_state import as_tensor, from_tensor
+from worldmodel.core.nn.layers import MLP
+from worldmodel.core.nn.soap import Soap
 
+Step = dict[str, Any]
+"""`parent` (the step before, or None), `seed`, `state`, `action`, `next_state`, `cell`, `length` and `score`."""
+_UNITS, _BATCH, _LEARNING_RATE = 64, 64, 5e-3
 _HINDSIGHT, _PATIENCE, _UPDATES = 3, 5, 20
 _NOISE, _COPIES = 0.02, 4
 
@@ -25,6 +32,90 @@ class GoExploreSettings:
     """The random actions that are taken from each cell after returning to it."""
     robustify_every: Size = 20
     """With a task weight, one episode in this many is the imitator's, from an ordinary start."""
+
+
+class Archive(nn.Module):
+    """The best trajectory to each cell, as a tree of steps. A cell is never dropped, so no frontier is forgotten."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.cells: dict[str, dict[str, Any]] = {}
+        """Each one's best `step` with its `snapshot` and `mask`, whether it `ends` the episode, and times `chosen`."""
+
+    def improves(self, step: Step) -> bool:
+        """A higher score is better, and then a shorter way."""
+        known = self.cells.get(step["cell"])
+        return known is None or _merit(step) > _merit(self.steps[known["step"]])
+
+    def add(self, steps: list[Step], snapshot: np.ndarray, ends: bool, mask: np.ndarray | None = None) -> int:
+        """Keep `steps`, which go on from the first one's parent, for the last one's cell. Returns its number."""
+        parent = steps[0]["parent"]
+        for step in steps:
+            self.steps.append(step | {"parent": parent})
+            parent = len(self.steps) - 1
+        chosen = self.cells.get(steps[-1]["cell"], {"chosen": 0})["chosen"]
+        self.cells[steps[-1]["cell"]] = {"step": parent, "snapshot": snapshot.tolist(), "ends": ends, "chosen": chosen}
+        if mask is not None:
+            self.cells[steps[-1]["cell"]]["mask"] = mask.tolist()
+        return int(parent)
+
+    def choose(self, generator: random.Random) -> dict[str, Any] | None:
+        """A cell to go on from, with a chance of 1/(1 + times chosen)², which favours the frontier."""
+        cells = [cell for cell in self.cells.values() if not cell["ends"]]
+        if not cells:
+            return None
+        (cell,) = generator.choices(cells, [(1 + each["chosen"]) ** -2 for each in cells])
+        cell["chosen"] += 1
+        return cell
+
+    def best(self) -> int | None:
+        """The last step of the trajectory with the highest score, among those that ended an episode if any did."""
+        cells = [cell for cell in self.cells.values() if cell["ends"]] or self.cells.values()
+        return max((cell["step"] for cell in cells), key=lambda number: _merit(self.steps[number]), default=None)
+
+    def trajectory(self, number: int | None) -> list[Step]:
+        steps = []
+        while number is not None:
+            steps.append(self.steps[number])
+            number = steps[-1]["parent"]
+        return steps[::-1]
+
+    def get_extra_state(self) -> Tensor:
+        return as_tensor([self.steps, self.cells])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.steps, self.cells = from_tensor(state)
+
+
+def _merit(step: Step) -> tuple[float, int]:
+    return step["score"], -step["length"]
+
+
+class Imitator(nn.Module):
+    """A small policy that learns to repeat demonstrated actions."""
+
+    updates: Tensor
+
+    def __init__(self, inputs: int, spaces: Spaces) -> None:
+        super().__init__()
+        self.actions, self.network = ActionLayout(spaces.actions), MLP(inputs, _UNITS, 2, spaces.action_size)
+        self._nearest = spaces.actions.nearest
+        self.optimiser = Soap(self.network.parameters(), _LEARNING_RATE, clip=1)
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
+
+    @torch.no_grad()
+    def act(self, inputs: Tensor, mask: np.ndarray | None = None) -> np.ndarray:
+        return self._nearest(self.network(inputs)[0].numpy(), mask)
+
+    def fit(self, inputs: Tensor, actions: Tensor, most_updates: int) -> None:
+        """Until it repeats every demonstration, or the updates are spent."""
+        for _ in range(most_updates):
+            if (self.actions.nearest(self.network(inputs)) - actions).abs().max() < 0.05:
+                return
+            rows = torch.randperm(len(inputs))[:_BATCH]
+            self.optimiser.minimise((self.network(inputs[rows]) - actions[rows]).square().mean())
+            self.updates += 1
 
 
 class GoExplore(Random):

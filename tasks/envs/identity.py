@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from tasks.envs.dm_env import ControlEnv, DmEnv
+from tasks.envs.dmc import ControlEnv, DmEnv
 from tasks.envs.registry import EnvFactory, spaces_of
 from tasks.envs.stepper import Stepper
 from tasks.episodes import Episode

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tasks.envs.dm_env import ControlEnv
+from tasks.envs.dmc import ControlEnv
 from tasks.errors import UserError
 from tasks.physics.libraries import control, engine, mujoco, suite
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from tasks.envs import diagnostics, dm_env, dmc, model_file
+from tasks.envs import diagnostics, dmc, model_file
 from tasks.envs.wrappers import Env, Noisy, ObservationConfig, Pixels, can_render
 from tasks.errors import UserError, described, unknown_name
 from tasks.physics import rendering
@@ -74,7 +74,7 @@ class EnvFactory:
             with rendering.on_demand():
                 env = self.factory(**options)
                 if not isinstance(env, gymnasium.Env) and hasattr(env, "observation_spec"):
-                    env = dm_env.DmEnv(env)
+                    env = dmc.DmEnv(env)
         except Exception as error:
             reason = str(error) if isinstance(error, UserError) else described(error)
             hidden = _without_secrets(reason, getattr(self.factory, "keywords", {}))
@@ -182,5 +182,5 @@ def spaces_of(env: Env) -> Spaces:
 
 
 def default_action_repeat(env: Env) -> int:
-    period = env.unwrapped.control_period if isinstance(env.unwrapped, dm_env.DmEnv) else None
+    period = env.unwrapped.control_period if isinstance(env.unwrapped, dmc.DmEnv) else None
     return max(1, round(DECISION_PERIOD / period)) if period else 1

@@ -13,7 +13,7 @@ import worldmodel as wm
 from tasks.envs.chain import Chain
 from worldmodel.cli import main
 from worldmodel.comparison import executors
-from worldmodel.comparison.statistics import censored, interquartile_mean
+from worldmodel.comparison.results import censored, interquartile_mean
 
 
 def test_seeds_that_never_succeed_are_counted():

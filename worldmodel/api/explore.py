@@ -1,4 +1,4 @@
-"""`explore`: start or resume a run."""
+"""Starting or resuming a run, whose episodes come from exploring or from a Minari dataset."""
 
 import uuid
 from collections.abc import Mapping
@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from tasks.envs.registry import Factory
-from tasks.errors import RunError
+from tasks.errors import RunError, UserError
 from worldmodel.api.run import Run
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration import distributed
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
-from worldmodel.exploration.spec import prepare, resolve
+from worldmodel.exploration.spec import prepare, preset_for, resolve
 from worldmodel.exploration.train import train
-from worldmodel.progress import say
+from worldmodel.export import minari
+from worldmodel.progress import say, track
 from worldmodel.runs.checkpoints import write_tensors
+from worldmodel.runs.config import DATASET
 from worldmodel.runs.folder import Progress, RunFolder, versions
-from worldmodel.runs.overrides import gather
-from worldmodel.tracking.background import Tracker
+from worldmodel.runs.overrides import gather, without_compute
+from worldmodel.runs.presets import from_preset, stored_config
+from worldmodel.tracking.background import Tracker, sync_now
+from worldmodel.training.offline import load_model
 from worldmodel.training.signals import Interrupted
 from worldmodel.training.trainer import Callbacks, Hooks, Loggers
 
@@ -53,12 +57,59 @@ def explore(
     return Run(out, env)
 
 
+def import_minari(
+    dataset: str | Path,
+    *,
+    out: str | Path,
+    preset: str | None = None,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> Run:
+    """Store a Minari dataset as a run in the folder `out`, and fit a world model to it. The same call again resumes.
+
+    `dataset` is its folder or its local id. `preset`, `config` and `settings` are as in `explore`.
+    """
+    source, folder, given = minari.open_dataset(dataset), RunFolder(out), gather(config, settings)
+    if not source.source.total_steps:
+        raise UserError(f"The dataset {source.name} has no steps.")
+    resumes = folder.has_begun()
+    if resumes and preset in (None, folder.manifest["preset"]):
+        preset, base = folder.manifest["preset"], stored_config(folder.manifest)
+    else:
+        base = from_preset(preset := preset or preset_for(given))
+    facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
+    chosen = base.override({"action_repeat": source.action_repeat}).override(given).override(facts)
+    entries: dict[str, Any] = {"env": f"minari:{source.name}", "spaces": source.spaces.describe(), "preset": preset}
+    if resumes:
+        here, there = entries | without_compute(chosen.flat()), folder.manifest | folder.manifest["config"]
+        if differing := [name for name, value in here.items() if there.get(name) != value]:
+            raise UserError(
+                f"{folder.path} holds another run, which differs in {', '.join(differing)}. Give --out a new folder."
+            )
+    with folder.writing():
+        if not resumes:
+            _begin(folder, entries | {"config": chosen.flat(), "env_kwargs": {}, "episode_steps": None})
+        if not folder.progress().steps:
+            store, steps = folder.episodes(), 0
+            store.rewind(0)  # these are from an import of this dataset that was stopped
+            for episode in track(minari.read(source), "Importing", source.source.total_episodes):
+                store.append(episode, wait=True)
+                steps += episode.steps
+            store.flush()
+            write_tensors(folder.checkpoint, {}, Progress(steps, len(store)))
+        run = Run(out)
+        load_model(run.context, config=chosen)
+        folder.update_manifest(status="FINISHED")
+    sync_now(folder)
+    return run
+
+
 def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> None:
     """Do the first node's part of an exploration. It alone writes the folder and sends it to MLflow."""
     folder, config = spec.folder, spec.config
     with folder.writing(), Tracker(folder) as tracker:
         if not folder.has_begun():
-            begin(folder, entries | {"config": config.flat()})
+            _begin(folder, entries | {"config": config.flat()})
         elif _is_finished(spec):
             folder.update_manifest(status="FINISHED")
             say(f"{folder.path} already has {folder.progress().steps:,} steps. A larger budget goes on from there.")
@@ -85,7 +136,7 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
         raise Interrupted(number)
 
 
-def begin(folder: RunFolder, entries: dict[str, Any]) -> None:
+def _begin(folder: RunFolder, entries: dict[str, Any]) -> None:
     """Start a run, in an empty folder or in the place of one that stored no step."""
     same = folder.holds_run() and entries.items() <= folder.manifest.items()
     if not same:  # MLflow cannot change a run's parameters, so other settings get another id

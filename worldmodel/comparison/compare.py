@@ -15,11 +15,12 @@ from tasks.rewards.base import RewardLike
 from tasks.user_code import load_object
 from tasks.workers import available_cores
 from worldmodel.comparison import executors
-from worldmodel.comparison.jobs import Job, Result
-from worldmodel.comparison.results import RECORD, Comparison, across_environments, describe, file_name, log
+from worldmodel.comparison.executors import Job
+from worldmodel.comparison.results import RECORD, Comparison, Result, across_environments, describe, file_name, log
 from worldmodel.core.config_types import checked_count
 from worldmodel.exploration.spec import prepare, preset_for
 from worldmodel.progress import track
+from worldmodel.runs.context import RunContext
 from worldmodel.runs.folder import MANIFEST, RunFolder, read_json, write_json
 from worldmodel.runs.overrides import gather
 
@@ -78,7 +79,8 @@ def compare(
     results, found = _do_all(work, processes, ray, on_gpu), {}
     for env_name in envs:
         own = {name: [results[env_name, name, seed] for seed in numbers] for name in named}
-        found[env_name] = describe(env_name, own, work[env_name, next(iter(named)), first], folder)
+        job = work[env_name, next(iter(named)), first]
+        found[env_name] = describe(env_name, own, RunContext(job.out, job.env), cell, folder)
     leading = next(iter(found.values()))
     if len(found) > 1:
         leading["figures"].append(across_environments(found, folder))

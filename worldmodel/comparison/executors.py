@@ -1,25 +1,79 @@
-"""Do jobs side by side, in local processes or on a Ray cluster. A job whose worker is lost is resumed by another."""
+"""Doing a comparison's jobs: in this process, in local worker processes or on a Ray cluster.
+
+Doing a job again resumes it, so a job whose worker is lost is given to another.
+"""
 
 import os
 import signal
 from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
+from tasks.coverage import CellOf
+from tasks.envs.registry import Factory
 from tasks.errors import RunError, UserError
+from tasks.rewards.base import RewardLike
 from tasks.workers import Process, WorkerLost, ready
-from worldmodel.comparison.jobs import Job, Result, do, do_elsewhere
+from worldmodel.api.explore import lead
+from worldmodel.api.run import Run
+from worldmodel.comparison.results import Result
+from worldmodel.evaluation.exploration_stats import exploration_stats
+from worldmodel.exploration.spec import ResolvedConfig, prepare, resolve
 from worldmodel.process import LOW_SPIN
 from worldmodel.progress import be_quiet, say
+from worldmodel.runs.adaptations import names_apart
+from worldmodel.runs.folder import RunFolder
+from worldmodel.runs.overrides import only_compute
 from worldmodel.tracking.backend import DESTINATION
 from worldmodel.training.signals import Interrupted, deferred_signals
 
 _TRIES, _GPUS = 4, "CUDA_VISIBLE_DEVICES"
 Done = Iterator[tuple[int, Result | Exception]]
 """Each job's number, with its result or what ended it. One failure does not stop the others."""
+
+
+class Job(NamedTuple):
+    """One explorer with one seed in one environment."""
+
+    env: str | Factory
+    env_kwargs: Any
+    out: Path
+    preset: str
+    settings: dict[str, Any]
+    rewards: list[RewardLike]
+    coverage: CellOf | None
+    group: dict[str, str]
+
+    def resolve(self) -> ResolvedConfig:
+        return resolve(self.env, RunFolder(self.out), self.preset, self.settings, self.env_kwargs)
+
+
+def do(job: Job) -> Result:
+    spec, entries, description = prepare(RunFolder(job.out), job.resolve())
+    lead(spec, entries | {"group": job.group}, description)
+    run, policies = Run(job.out, job.env), {}
+    if job.rewards:
+        compute = only_compute(job.settings)
+        try:
+            stored = [run.policy(reward, at=run.info()["steps"], **compute) for reward in job.rewards]
+            policies = dict(zip(names_apart(policy.name for policy in stored), stored, strict=True))
+        except UserError:
+            policies = run.adapt(job.rewards, **compute)
+    returns = {name: policy.evaluate().mean for name, policy in policies.items()}
+    label = next((policy.label for policy in policies.values()), None)
+    return Result(exploration_stats(run.context, job.coverage), run.metrics(), returns, label)
+
+
+def do_elsewhere(job: Job, folder: str, variables: dict[str, str]) -> Result:
+    """Do a job in a Ray worker, which began without the caller's working folder and MLflow settings."""
+    os.chdir(folder)
+    os.environ.update(variables)
+    be_quiet()
+    return do(job)
 
 
 def here(jobs: list[Job]) -> Done:

@@ -10,7 +10,7 @@ import gymnasium
 import psutil
 
 from tasks.envs import model_file, registry
-from tasks.envs.dm_env import DmEnv
+from tasks.envs.dmc import DmEnv
 from tasks.envs.identity import Identity, identify
 from tasks.envs.registry import LONGEST_VECTOR, EnvFactory
 from tasks.envs.stepper import Stepper

@@ -13,7 +13,7 @@ from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
 from tasks.spaces.serialise import Space
-from worldmodel.export.target import check_folder, staged
+from worldmodel.runs.atomic import check_folder, staged
 
 _OURS = "worldmodel"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from worldmodel.export.target import staged
 from worldmodel.export.torch_export import ABOUT
+from worldmodel.runs.atomic import staged
 from worldmodel.tracking.backend import quiet_mlflow
 
 

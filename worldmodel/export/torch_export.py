@@ -14,9 +14,8 @@ from planners.actor import Actor
 from tasks.spaces.actions import span
 from tasks.spaces.serialise import leaves
 from worldmodel.core.world_model import WorldModel
-from worldmodel.export.target import check_file
 from worldmodel.runs.adaptations import RECORD
-from worldmodel.runs.atomic import write_atomically
+from worldmodel.runs.atomic import check_file, write_atomically
 
 ABOUT = "about.json"
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from worldmodel.export.target import check_file
 from worldmodel.runs.adaptations import RECORD
-from worldmodel.runs.atomic import write_atomically
+from worldmodel.runs.atomic import check_file, write_atomically
 
 _SECONDS_A_FRAME, _MARK = 0.05, b"made by worldmodel-explorer"
 
