@@ -61,7 +61,7 @@ class Spaces:
         self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
         """Which flat values are always 0 or 1."""
         self.binary = all(flags)
-        self.flatten = _flattener(observation, "observation")
+        self.flatten = flattener(observation, "observation")
         """Gives a flat copy of one observation, or an error that says how it does not fit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,7 +114,7 @@ class Spaces:
         return {"observation": serialise.describe(self.observation), "action": serialise.describe(self.action)}
 
 
-def _flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
+def flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
     """As `gymnasium.spaces.flatten`, which would round, wrap around or reorder what does not fit, without a word."""
 
     def refuse(problem: str) -> NoReturn:
@@ -156,7 +156,7 @@ def _flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        parts = {key: _flattener(item, f"{name}[{key!r}]") for key, item in items}
+        parts = {key: flattener(item, f"{name}[{key!r}]") for key, item in items}
         return container
     shape, dtype, size = space.shape, space.dtype, spaces.flatdim(space)
     bounds: tuple[Any, ...] = (0, 1) if isinstance(space, spaces.MultiBinary) else ()

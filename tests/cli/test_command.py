@@ -97,7 +97,7 @@ def test_demo(command, monkeypatch):
         ("explore dmc/walker --out new --nodes 2", "MASTER_ADDR"),
         ("explore dmc/walker --out new --obs pixels --camera top", "side, back"),
         ("explore dmc/walker --out new --obs pixels --size 4", "from 8 to 1024"),
-        ("explore chain-5 --out new --obs pixels", "gives no pictures"),
+        ("explore chain-5 --out new --obs pixels", "gives no images"),
         ("explore chain-1 --out new", "from 2 to 4096"),
         ("explore Pendulum-v1 --out new --env-kwargs g=3", "must be JSON"),
         ('explore Pendulum-v1 --out new --env-kwargs {"mass":3}', "mass"),

@@ -163,3 +163,27 @@ def test_rewards_and_the_forecast_keep_their_scale_through_minari_with_an_action
         np.testing.assert_allclose(again.relabel(reward), run.relabel(reward), atol=1e-5)
     policy = again.adapt(lambda before, action, after: 1 + 1e-3 * after[0], adapt={"updates": 1})
     assert policy.forecast.expected_return == pytest.approx(20, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"task_weight": 1}, "task_weight would have no effect"),
+        ({"steps": 10}, "steps would have no effect"),
+        ({"model.units": "10M"}, "Lower model.units"),
+    ],
+)
+def test_an_import_refuses_useless_and_impossible_settings_before_writing(settings, message, stored, tmp_path):
+    with pytest.raises(wm.UserError, match=message):
+        wm.import_minari(stored.export_minari(), out=tmp_path / "new", preset="tiny", **settings)
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("action", [-1, 2])
+def test_an_imported_action_outside_its_space_is_refused(action, tmp_path, untracked):
+    h5py = pytest.importorskip("h5py")
+    dataset = wm.explore("chain-4", out=tmp_path / "run", explorer="random", preset="tiny", steps=20).export_minari()
+    with h5py.File(dataset / "data/main_data.hdf5", "r+") as file:
+        file["episode_0/actions"][0] = action
+    with pytest.raises(wm.UserError, match=f"episode 0 .* an action holds {action}"):
+        wm.import_minari(dataset, out=tmp_path / "new", preset="tiny")

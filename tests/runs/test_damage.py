@@ -109,3 +109,19 @@ def test_after_a_crash_before_the_first_checkpoint_the_corrected_call_works(roun
     run = wm.explore(Slider, **settings | correction)
     assert run.info()["steps"] == 100
     assert run.config.model.units == correction.get("model.units", 32)
+
+
+def test_a_later_episode_is_never_read_for_one_whose_file_is_lost(tmp_path):
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", explorer="random", steps=400)
+    (run.path / "episodes/0000000.npz").unlink()
+    (run.path / "episodes/0000001.npz").unlink()
+    with pytest.raises(wm.UserError, match=r"0000000\.npz is missing"):
+        next(run.context.folder.episodes().read(start=1))
+
+
+def test_a_video_that_could_not_be_saved_is_given_no_path(run, capsys, monkeypatch):
+    monkeypatch.setattr(wm.Policy, "video", lambda *_: wm.Video(b""))
+    assert main([*COMMANDS["evaluate"].split(), "--video", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert '"video"' not in out
+    assert "videos are not saved" in err

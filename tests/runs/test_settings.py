@@ -53,6 +53,10 @@ def test_a_config_file_that_could_mean_two_things_is_refused(text, said, tmp_pat
         ("chain-5", {"tabular.epsilon": 0.5, "explorer": "dqn"}),
         ("chain-5", {"go_explore.random_actions": 5}),
         ("chain-5", {"bonus_weight": 2, "explorer": "dqn"}),
+        ("chain-5", {"bonus_weight": 2, "explorer": "go-explore"}),
+        ("chain-5", {"dqn.bonus_discount": 0.5, "explorer": "dqn"}),
+        ("chain-5", {"tabular.count_scale": 2, "explorer": "optimistic"}),
+        ("chain-5", {"go_explore.robustify_every": 5, "explorer": "go-explore"}),
         (Slider, {"size": 32}),
     ],
 )

@@ -10,7 +10,7 @@ from tasks.envs.registry import Factory
 from tasks.errors import RunError, UserError
 from worldmodel.api.run import Run
 from worldmodel.core.nn.distributed import DistributedContext
-from worldmodel.exploration import distributed
+from worldmodel.exploration import distributed, preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
 from worldmodel.exploration.spec import prepare, preset_for, resolve
@@ -26,6 +26,9 @@ from worldmodel.tracking.background import Tracker, sync_now
 from worldmodel.training.offline import load_model
 from worldmodel.training.signals import Interrupted
 from worldmodel.training.trainer import Callbacks, Hooks, Loggers
+
+_OF_EXPLORING = ("steps", "episodes", "stop_at_success", "explorer", "learner", "devices", "nodes", "save.")
+_OF_AN_EXPLORER = ("bonus_weight", "task_weight", "actor.", "objectives.", "dqn.", "tabular.", "go_explore.")
 
 
 def explore(
@@ -77,8 +80,12 @@ def import_minari(
         preset, base = folder.manifest["preset"], stored_config(folder.manifest)
     else:
         base = from_preset(preset := preset or preset_for(given))
+    for name in base.differences(base.override(given)):
+        if name.startswith((*_OF_EXPLORING, *_OF_AN_EXPLORER, "collect.prefill", "collect.longest_hold")):
+            raise UserError(f"The setting {name} would have no effect, because nothing is explored. Leave it out.")
     facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
     chosen = base.override({"action_repeat": source.action_repeat}).override(given).override(facts)
+    preflight.check_networks(source.spaces, chosen)
     entries: dict[str, Any] = {"env": f"minari:{source.name}", "spaces": source.spaces.describe(), "preset": preset}
     if resumes:
         here, there = entries | without_compute(chosen.flat()), folder.manifest | folder.manifest["config"]

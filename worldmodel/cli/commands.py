@@ -66,12 +66,13 @@ def evaluate(arguments: Namespace) -> Result:
     seed = arguments.settings.pop("seed", 0)
     policies = [run.policy(reward, **_options(arguments, "planner", "shots", "at")) for reward in arguments.reward]
     # Videos first, so that a missing renderer is named before the long work.
-    videos = [
-        {"video": str(each.video(checked_count("seed", seed)).path)} if arguments.video else {} for each in policies
-    ]
+    videos = [each.video(checked_count("seed", seed)).path if arguments.video else None for each in policies]
+    if arguments.video and not all(videos):
+        say(f"{run.path} cannot be written, so its videos are not saved.")
     results, steps = {}, run.info()["steps"]
     for name, policy, video in zip(names_apart(each.name for each in policies), policies, videos, strict=True):
-        results[name] = policy.summary(policy.evaluate(arguments.episodes, seed)) | video | {"run_steps": steps}
+        results[name] = policy.summary(policy.evaluate(arguments.episodes, seed)) | {"run_steps": steps}
+        results[name] |= {"video": str(video)} if video else {}
     return {"rewards": results}
 
 

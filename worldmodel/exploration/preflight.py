@@ -42,13 +42,12 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     envs, actions = config.collect.envs if modelled else 1, max(config.steps - steps_done, 0) / repeat
     under_way = 3 * min(envs * episode, config.steps / repeat) * action
     workers = min(config.compute.processes(reserved=1, sharers=config.devices), envs) * modelled
-    rows, (weights, activations) = config.replay_rows(spaces) * modelled, _network_sizes(spaces, config)
+    rows, weights = config.replay_rows(spaces) * modelled, _network_sizes(spaces, config)[0]
 
     # Each need is filed under the settings that would lower it.
     instances, loading = envs * (_INSTANCE_MEMORY + found.instance_bytes), _LOADING * found.model_bytes
     on_host = {"collect.envs": under_way + instances + workers * _WORKER_MEMORY + (workers + 1) * loading}
-    learning = {name: _BYTES_A_WEIGHT * count for name, count in weights.items()}
-    learning |= {name: _BYTES_AN_ACTIVATION * count for name, count in activations.items()}
+    learning = _network_bytes(spaces, config)
     learning["collect.capacity, steps or size"] = rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
     device = config.compute.resolve_device()
     on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or _free_memory()) / config.devices
@@ -77,6 +76,21 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
                 f"{_bytes(have)} of {name}, where {_bytes(need)} is needed. Lower {settings}."
             )
     return needs
+
+
+def check_networks(spaces: Spaces, config: Config) -> None:
+    """Refuse a world model that could not be trained here. This is for a run that has no environment to probe."""
+    needs, device = _network_bytes(spaces, config), config.compute.resolve_device()
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else config.compute.memory or _free_memory()
+    if (need := sum(needs.values())) > free:
+        largest = max(needs, key=needs.__getitem__)
+        raise UserError(f"This run needs {_bytes(need)} of memory, and there is only {_bytes(free)}. Lower {largest}.")
+
+
+def _network_bytes(spaces: Spaces, config: Config) -> dict[str, int]:
+    weights, activations = _network_sizes(spaces, config)
+    needs = {name: _BYTES_A_WEIGHT * count for name, count in weights.items()}
+    return needs | {name: _BYTES_AN_ACTIVATION * count for name, count in activations.items()}
 
 
 def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict[str, int]]:

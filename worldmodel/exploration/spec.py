@@ -21,6 +21,7 @@ _FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_
 _NETWORK_SECTIONS = ("model.", "train.", "actor.", "objectives.", "dqn.")
 _FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions_per_update")
 """What the episodes of a run do not depend on, as long as it has stored no weights."""
+_OF_A_BONUS = ("bonus_weight", "dqn.bonus_discount", "tabular.count_scale")
 _UPDATES_FOR_IMAGES, _TABULAR_PACE = 4, 10
 
 
@@ -140,8 +141,10 @@ def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set
         or (section == "go_explore" and not config.explorer.startswith("go-explore"))
     ):
         return f"the explorer {config.explorer} does not read it"
-    if name == "bonus_weight" and (explorer.defaults.get("task_weight") or not explorer.follows_rewards):
+    if name in _OF_A_BONUS and not explorer.actors:
         return f"{config.explorer} has no bonus"
+    if name == "go_explore.robustify_every" and not config.task_weight:
+        return "nothing is imitated unless task_weight is above 0"
     if name in ("size", "grey") and config.obs == "state":
         return "no image is rendered with --obs state"
     if name == "model.cnn_depth" and not images:

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from tasks.coverage import Grid
 from tasks.episodes import Episode
 from tasks.errors import UserError
-from tasks.spaces.observations import Spaces
+from tasks.spaces.observations import Spaces, flattener
 from tasks.spaces.serialise import Space
 from worldmodel.runs.atomic import check_folder, staged
 
@@ -91,7 +91,10 @@ def read(dataset: Dataset) -> Iterator[Episode]:
         if not (count := len(data)):
             continue
         observed = iterate(batch_space(spaces.observation, count + 1), data.observations)
-        taken = iterate(batch_space(spaces.action, count), data.actions)
+        taken = list(iterate(batch_space(spaces.action, count), data.actions))
+        check = flattener(spaces.action, f"In episode {data.id} of {dataset.name}, an action")
+        for action in taken:  # Gymnasium would read -1 as the last class
+            check(action)
         flat = np.stack([spaces.flatten(each) for each in observed])
         actions = np.stack([spaces.actions.to_unit(each) for each in taken])
         problem = next(filter(None, map(spaces.not_finite, flat)), None) or (np.isnan(actions).any() and "a NaN action")

@@ -19,6 +19,7 @@ _REQUIRED = {
     "id",
     "time",
     "reward",
+    "reads",
     "source",
     "label",
     "steps",

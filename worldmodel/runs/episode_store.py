@@ -1,6 +1,5 @@
 """An append-only folder of episodes, numbered in the order in which they ended."""
 
-from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -53,7 +52,7 @@ class EpisodeStore:
 
     def read(self, until: int | None = None, without: Collection[str] = (), start: int = 0) -> Iterator[Episode]:
         """Read one file at a time. With `until`, give only what existed when the run had taken that many steps."""
-        number = self._firsts[bisect_right(self._firsts, start) - 1] if start and self._firsts else 0
+        number = max((first for first in self._firsts if first <= start), default=0)
         while number < self._count:
             for episode in episode_files.read(self._file(number), self._spaces, without):
                 number += 1
