@@ -11,6 +11,7 @@ from planners.objectives.base import Objective, Sizes, Transitions
 from worldmodel.core.nn.extra_state import Table
 
 _BITS = 24
+_LEVELS, _RANGE, _PRIOR, _EPSILON = 12, 3.0, 0.01, 0.01
 
 
 class Count(Objective):
@@ -49,9 +50,6 @@ class SimHash(Count):
         signs = transitions.next_state @ self.projection[:-1] + self.projection[-1] > 0
         codes: list[int] = (signs.cpu().numpy() @ 2 ** np.arange(_BITS)).tolist()
         return codes
-
-
-_LEVELS, _RANGE, _PRIOR, _EPSILON = 12, 3.0, 0.01, 0.01
 
 
 def pseudo_count(log_before: Tensor, log_after: Tensor) -> Tensor:

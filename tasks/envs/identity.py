@@ -141,7 +141,7 @@ def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> Generator[_
         with closing(environment.make()) as env:
             stepper = Stepper(env, environment.name, 1, _REPLAYED_STEPS)
             yield 0, "", stepper.spaces.split(stepper.reset(episode.seed))[0].astype(float)
-            for step, turn in enumerate(_turns(episode), 1):
+            for step, turn in enumerate(episode.action_of_step[:_REPLAYED_STEPS], 1):
                 allowed = stepper.allows(episode.unit_actions[turn])
                 if not allowed and episode.action_masks is None:  # format 1 ignored masks
                     return
@@ -157,7 +157,7 @@ def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> Generator[_
 def _stored(episodes: Sequence[Episode]) -> Iterator[_Fact]:
     for episode in episodes:
         yield 0, "", episode.step_observations[0].astype(float)
-        for step, turn in enumerate(_turns(episode), 1):
+        for step, turn in enumerate(episode.action_of_step[:_REPLAYED_STEPS], 1):
             pixels = episode.frames[turn + 1] if step == episode.ends[turn] else None
             terminated = episode.terminated and step == episode.steps
             yield from _facts(step, episode.step_observations[step], episode.step_rewards[step - 1], terminated, pixels)
@@ -167,10 +167,6 @@ def _facts(step: int, vector: np.ndarray, reward: float, terminated: bool, pixel
     facts = [(step, "", vector.astype(float)), (step, "the reward", np.array([reward]))]
     facts.append((step, "terminated", np.array([float(terminated)])))
     return facts + ([(step, "a pixel", pixels.astype(float))] if pixels is not None and pixels.size else [])
-
-
-def _turns(episode: Episode) -> np.ndarray:
-    return episode.action_of_step[:_REPLAYED_STEPS]
 
 
 def _same(one: _Fact, other: _Fact) -> bool:

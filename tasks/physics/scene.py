@@ -51,12 +51,11 @@ class Fields:
             return {}
         offsets = np.flatnonzero(np.frombuffer(one, np.uint8) != np.frombuffer(other, np.uint8))
         edges = np.searchsorted(offsets, self._starts)
-        return {
-            self._names[field]: np.unique(
-                (offsets[edges[field] : edges[field + 1]] - self._starts[field]) // self._parts[field].itemsize
-            )
-            for field in np.flatnonzero(np.diff(edges))
-        }
+        found = {}
+        for field in np.flatnonzero(np.diff(edges)):
+            within = offsets[edges[field] : edges[field + 1]] - self._starts[field]
+            found[self._names[field]] = np.unique(within // self._parts[field].itemsize)
+        return found
 
     def revert(self, reading: bytes) -> None:
         for name, indices in self.differences(self.read(), reading).items():

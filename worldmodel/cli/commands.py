@@ -23,8 +23,7 @@ Result = dict[str, Any]
 def demo(arguments: Namespace) -> Result:
     from worldmodel.cli.demo import run_demo
 
-    episodes = checked_count("episodes", arguments.episodes, least=1)
-    return run_demo(arguments.out, episodes, arguments.preset, arguments.config, arguments.settings)
+    return run_demo(arguments)
 
 
 def explore(arguments: Namespace) -> Result:

@@ -86,12 +86,10 @@ def show_rewards(console: Console, result: dict[str, Any]) -> None:
 
 def show_runs(console: Console, result: dict[str, Any]) -> None:
     runs, columns = result["runs"], ("path", "env", "explorer", "seed", "steps")
-    rows = [
-        {name: run[name] for name in columns}
-        | {"rewards": ", ".join(sorted({each["reward"] for each in run["adaptations"]}))}
-        for run in runs
-        if "error" not in run
-    ]
+    rows = []
+    for run in (each for each in runs if "error" not in each):
+        rewards = sorted({each["reward"] for each in run["adaptations"]})
+        rows.append({name: run[name] for name in columns} | {"rewards": rewards})
     console.print(_table(rows) if rows else "No runs.")
     for run in runs:
         if "error" in run:

@@ -55,7 +55,8 @@ def compare(
     first = checked_count("seed", given.pop("seed", 0))
     numbers = range(first, first + checked_count("seeds", seeds, least=1))
     envs = _by_name(env, lambda each: resolve(each, checked_kwargs(env_kwargs)).name, "environment")
-    named = _by_name(explorers.split(",") if isinstance(explorers, str) else explorers, _explorer_name, "explorer")
+    explorers = explorers.split(",") if isinstance(explorers, str) else explorers
+    named = _by_name(explorers, lambda each: registry.find(each)[0].removeprefix("python:"), "explorer")
     most = available_cores() if jobs is None else checked_count("jobs", jobs, least=1)
     processes = min(len(envs) * len(named) * len(numbers), most)
     if jobs is None and "collect.envs" in given and not all(resolve(each).builtin for each in envs.values()):
@@ -91,10 +92,6 @@ def compare(
 
 def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _explorer_name(explorer: Any) -> str:
-    return registry.find(explorer)[0].removeprefix("python:")
 
 
 def _by_name(given: Any, name_of: Any, kind: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,15 +155,15 @@ def _save(folder: Path, name: str, chart: bytes) -> str:
 def log(folder: Path, group: dict[str, str], found: dict[str, Any]) -> dict[str, str | None]:
     """The runs of each environment are nested in one run of its experiment, which gets the results."""
     run_ids = []
+
+    def deliver(files: list[str], sync: MlflowSync) -> None:
+        run_id = sync.group(group)
+        for file in (*files, str(folder / RECORD)):
+            sync.client.log_artifact(run_id, file)
+        sync.client.set_terminated(run_id)
+        run_ids.append(run_id)
+
     for env_name, each in found.items():
-
-        def deliver(sync: MlflowSync, files: tuple[str, ...] = (*each["figures"], str(folder / RECORD))) -> None:
-            run_id = sync.group(group)
-            for file in files:
-                sync.client.log_artifact(run_id, file)
-            sync.client.set_terminated(run_id)
-            run_ids.append(run_id)
-
-        with BackgroundSync(folder, env_name.__str__, deliver):
+        with BackgroundSync(folder, env_name.__str__, partial(deliver, each["figures"])):
             pass
     return {"tracking_uri": without_credentials(tracking_uri(folder)), "run_id": run_ids[0] if run_ids else None}

@@ -52,7 +52,7 @@ def roll_out(
                 episodes |= {offset + index: each.episode for index, each in outcomes.items() if each.episode}
                 going = [each.episode is None for each in outcomes.values()]
                 observations = {index: each.observation for index, each in outcomes.items() if each.episode is None}
-                masks = [each.mask for each in outcomes.values() if each.episode is None]
+                masks = [outcomes[index].mask for index in observations]
                 state, first = AgentState(*(part[going] for part in state)), False
                 report(len(episodes))
     ordered = [episodes[index] for index in range(len(seeds))]

@@ -41,11 +41,11 @@ class EpisodeLog:
         self.returns: list[float] = []
         """The recorded returns of episodes that ended since this was last cleared."""
         for episode in self.store.read(without=BULK):
-            self._add_steps(episode)
+            self.count_steps(episode)
             self.episodes += 1
             self.succeeded |= episode.succeeded
         for episode in under_way if exact else ():
-            self._add_steps(episode)
+            self.count_steps(episode)
 
     def keep(self, episode: Episode, wait: bool = False) -> None:
         """Store an episode whose steps are already counted. With `wait`, an exact run may write it later."""
@@ -58,7 +58,7 @@ class EpisodeLog:
     def progress(self, updates: int = 0, under_way: bool = False) -> Progress:
         return Progress(self.steps, self.episodes, updates, self.succeeded, under_way)
 
-    def _add_steps(self, episode: Episode) -> None:
+    def count_steps(self, episode: Episode) -> None:
         self.steps += episode.steps
         self.actions += len(episode)
         self.rounds = max(self.rounds, episode.began + len(episode))

@@ -21,15 +21,8 @@ class ModelFreeExploration(ExplorerModule):
         super().__init__(spec, torch.device("cpu"), dist)
         assert spec.config.learner != "auto"
         self.planner = spec.explorer.online[spec.config.learner](spec.config.explorer_config(spec.spaces))
+        self.updates = 0
         self._seen: defaultdict[str, list[float]] = defaultdict(list)
-
-    @property
-    def updates(self) -> int:
-        return self.planner.updates
-
-    @updates.setter
-    def updates(self, count: int) -> None:
-        self.planner.updates = count
 
     def explore(self) -> None:
         planner, episode_log, config = self.planner, self.episode_log, self.config
@@ -37,9 +30,8 @@ class ModelFreeExploration(ExplorerModule):
         left = config.steps - episode_log.steps
         episode = play(self._recorder, planner, seed, left, episode_log.rounds, rewarded=bool(config.task_weight))
         episode.clock[:] += episode_log.steps
-        episode_log.steps += episode.steps
-        episode_log.actions += len(episode)
-        episode_log.rounds += len(episode)
+        episode_log.count_steps(episode)
+        self.updates = planner.updates
         episode_log.keep(episode, wait=True)
         while planner.metrics:
             name, value = planner.metrics.popitem()
@@ -47,6 +39,7 @@ class ModelFreeExploration(ExplorerModule):
 
     @contextmanager
     def collecting(self, saved: dict[str, Tensor]) -> Iterator[None]:
+        self.planner.updates = self.updates
         with closing(self.spec.recorder()()) as self._recorder:
             self.episode_log = EpisodeLog(self.spec.folder, self.dist, self.spec.exact)
             yield
