@@ -20,7 +20,7 @@ _ANGLE, _LENGTH, _BINS = math.pi / 4, 0.2, 10
 
 
 class Grid:
-    """Over a simulator's first joints, or else the first values of the observation, less the `noise` that we append."""
+    """A grid over a simulator's first joints, or else over the observation's first values without appended `noise`."""
 
     def __init__(self, spaces: Spaces, simulator: Simulator | None, noise: int = 0) -> None:
         self._spaces, self._simulator = spaces, simulator if simulator and simulator.joints else None
@@ -33,7 +33,7 @@ class Grid:
             start += size
 
     def cell(self, observation: np.ndarray) -> Cell:
-        """Of the present state, whose flat observation is given."""
+        """The cell of the present state, whose flat observation is given."""
         if self._simulator:
             position = self._simulator.data.qpos
             return tuple(

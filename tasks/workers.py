@@ -38,7 +38,7 @@ def available_cores() -> int:
 
 
 class WorkerLost(RunError):
-    """It died, or hung."""
+    """A worker process died, or hung."""
 
 
 def start(builders: list[Builder], processes: bool, timeout: float | None = None) -> "list[_Local | Process]":
@@ -126,7 +126,7 @@ class Process:
 
 
 def ready(processes: Iterable[Process], timeout: float | None) -> list[Process]:
-    """Those whose `receive` would not wait, as soon as there is one."""
+    """Wait until any of the processes has a reply, and return those that have."""
     by_number = {process.fileno(): process for process in processes}
     numbers = _poll_pipes(list(by_number), timeout) if _WINDOWS else wait(list(by_number), timeout)
     return [by_number[cast(int, number)] for number in numbers]

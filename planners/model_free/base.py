@@ -1,4 +1,4 @@
-"""The interface of a planner that acts in one environment, with no lag."""
+"""The interface of a planner that acts in one environment, and sees each step before it takes the next."""
 
 import math
 import random
@@ -35,7 +35,7 @@ class ModelFreePlanner(nn.Module, ABC):
         """The latest values, for the run's curves."""
 
     def begin(self, seed: int) -> Start:
-        """Before each episode, which would by itself have this seed."""
+        """Choose where the next episode begins. By default that is the reset with this seed."""
         self.random.seed(seed)
         return Start(seed)
 

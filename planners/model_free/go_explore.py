@@ -109,7 +109,7 @@ class Imitator(nn.Module):
         return self._nearest(self.network(inputs)[0].numpy(), mask)
 
     def fit(self, inputs: Tensor, actions: Tensor, most_updates: int) -> None:
-        """Until it repeats every demonstration, or the updates are spent."""
+        """Train until it repeats every demonstration, or the updates are spent."""
         for _ in range(most_updates):
             if (self.actions.nearest(self.network(inputs)) - actions).abs().max() < 0.05:
                 return
@@ -185,7 +185,7 @@ class GoExplore(Random):
             self.metrics["robust/return"] = float(outcome.episode.step_rewards.sum())
 
     def _follow(self, cell: str) -> None:
-        """Strike off the route as far as `cell`. Once lost, explore from here."""
+        """Drop the route's steps up to `cell`. An agent that has lost the route explores from where it is."""
         ahead = [step["cell"] for step in self._route[:_PATIENCE]]
         self._lost = 0 if cell in ahead else self._lost + 1
         self._route = self._route[ahead.index(cell) + 1 :] if cell in ahead else self._route * (self._lost < _PATIENCE)

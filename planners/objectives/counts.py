@@ -67,15 +67,15 @@ class PseudoCount(Objective):
         self.register_buffer("counts", torch.zeros(sizes.state, _LEVELS, _LEVELS, dtype=torch.float64))
 
     def watch(self, transitions: Transitions, first: Tensor) -> None:
-        self.counts.index_put_(self._places(transitions.next_state), self.counts.new_ones(()), accumulate=True)
+        self.counts.index_put_(self._bins(transitions.next_state), self.counts.new_ones(()), accumulate=True)
 
     def score(self, transitions: Transitions) -> Tensor:
-        indices = self._places(transitions.next_state)
+        indices = self._bins(transitions.next_state)
         seen, total = self.counts[indices] + _PRIOR, self.counts.sum(-1)[indices[:2]] + _PRIOR * _LEVELS
         count = pseudo_count((seen / total).log().sum(-1), ((seen + 1) / (total + 1)).log().sum(-1))
         return (count + _EPSILON).rsqrt().float()
 
-    def _places(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _bins(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         level = ((state / _RANGE + 1) / 2 * _LEVELS).long().clamp(0, _LEVELS - 1)
         value = torch.arange(self.sizes.state, device=state.device).expand_as(level)
         return value, level.roll(1, -1) * (value > self.sizes.state - self.sizes.pixels), level

@@ -13,7 +13,7 @@ _SIDE, _SETTLING_ROUNDS = 16, 500
 
 
 class Features(nn.Module):
-    """The vector, then each picture in grey at 16 × 16. Their scale is fixed after 500 rounds, so counts hold."""
+    """The vector, then each image in grey at 16 × 16. Their scale is fixed after 500 rounds, so counts hold."""
 
     vector_indices: Tensor
     is_flag: Tensor

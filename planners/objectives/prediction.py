@@ -17,7 +17,7 @@ def forward_error(model: MLP, state: Tensor, action: Tensor, next_state: Tensor)
 
 
 class PredictionError(Objective):
-    """It never falls on noise, so any noisy TV traps it."""
+    """A forward model's squared error. It never falls on noise, so any noisy TV traps it."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)

@@ -53,7 +53,7 @@ class Reachability(Objective):
         near = torch.rand(count) < 0.5
         gap = torch.where(near, torch.randint(_NEAR + 1, (count,)), torch.randint(_FAR + 1, held - _FAR, (count,)))
         earlier = int(self.rounds) - held + (torch.rand(count) * (held - gap)).long()
-        one, other = (self.embed(self.history[place % _HISTORY]) for place in (earlier, earlier + gap))
+        one, other = (self.embed(self.history[time % _HISTORY]) for time in (earlier, earlier + gap))
         return functional.binary_cross_entropy_with_logits(self._within_reach(one, other), near.to(one))
 
     def score(self, transitions: Transitions) -> Tensor:

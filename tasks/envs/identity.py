@@ -25,16 +25,16 @@ _MODEL, _RESET = "the MuJoCo model's ", "the first observation with seed "
 
 
 class Identity(TypedDict):
-    """As the run's manifest holds it."""
+    """What tells an environment from others, as the run's manifest holds it."""
 
     checksums: dict[str, float]
-    """Of what two instances agreed on, by a description of it."""
+    """A checksum of each thing that two instances agreed on, by a description of that thing."""
     varying: list[str]
     """The arrays of the MuJoCo model that those instances loaded differently."""
 
 
 def identify(environment: EnvFactory) -> Identity:
-    """From two instances, one after the other. They are reset, and never stepped."""
+    """Identify an environment from two instances, made one after the other. They are reset, and never stepped."""
     (one, one_model), (other, other_model) = _look(environment), _look(environment)
     return {
         "checksums": {name: value for name, value in one.items() if _close(value, other.get(name))},
@@ -116,7 +116,7 @@ def _look(environment: EnvFactory) -> tuple[dict[str, float], dict[str, int]]:
 
 
 def _numbers(observation: Any) -> Iterator[np.ndarray]:
-    """All but text and images, which vary with the renderer."""
+    """The numbers in an observation. Text is left out, and so are images, which vary with the renderer."""
     if isinstance(observation, Mapping):
         observation = tuple(observation[key] for key in sorted(observation))
     if isinstance(observation, tuple):
@@ -136,7 +136,7 @@ def _repeats(environment: EnvFactory, episodes: Sequence[Episode], earlier: list
 
 
 def _replay(environment: EnvFactory, episodes: Sequence[Episode]) -> Generator[_Fact, None, None]:
-    """Each episode in a new instance, as it was the first of its own."""
+    """Take each episode's actions again in a new instance, since the episode was its own instance's first."""
     for episode in episodes:
         with closing(environment.make()) as env:
             stepper = Stepper(env, environment.name, 1, _REPLAYED_STEPS)

@@ -102,7 +102,7 @@ class Recorder:
         )
 
     def snapshot(self) -> np.ndarray:
-        """Empty if the environment has none to give."""
+        """The environment's state, or an empty array if it cannot give one."""
         return np.asarray(self.env.get_wrapper_attr("snapshot")() if self.can_snapshot else [], np.float64)
 
     def resume(self, episode: Episode, snapshot: np.ndarray) -> None:

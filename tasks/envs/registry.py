@@ -46,7 +46,7 @@ class EnvFactory:
         return self.origin == "built in"
 
     def make(self, drawable: bool = False) -> Env:
-        """As the agent sees it. Images of its own are left as they are."""
+        """Make an instance with the observations that the agent sees. Images of its own are left as they are."""
         view = self.view
         if view.noise > LONGEST_VECTOR:
             raise UserError(f"The setting noise cannot be {view.noise:,}: the limit is {LONGEST_VECTOR:,} values.")
@@ -63,13 +63,13 @@ class EnvFactory:
         return env
 
     def unseen(self) -> "EnvFactory":
-        """Without the images that we add, where coverage does not depend on them."""
+        """The same environment without the images that we add, if coverage does not depend on them."""
         with closing(self.bare()) as env:
             simulator = simulator_of(env)
             return replace(self, view=ObservationConfig()) if simulator and simulator.joints else self
 
     def bare(self, **options: Any) -> Env:
-        """With its own observations."""
+        """Make an instance with its own observations, and none of our wrappers."""
         try:
             with rendering.on_demand():
                 env = self.factory(**options)

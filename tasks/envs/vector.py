@@ -24,7 +24,7 @@ class VectorEnv:
         self.size = size
 
     def call(self, method: str, calls: dict[int, tuple[Any, ...]] | None = None) -> dict[int, Any]:
-        """A method of the `Recorder`s, each with its arguments; by default of all, with none."""
+        """Call a `Recorder` method with the arguments given for each index. By default all are called with none."""
         self._send(method, dict.fromkeys(range(self.size), ()) if calls is None else calls)
         return self._receive()
 

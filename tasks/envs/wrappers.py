@@ -24,7 +24,7 @@ class ObservationConfig:
 
 
 def can_render(env: Env) -> bool:
-    """As it is. An environment that draws for itself must be made with a render mode for that."""
+    """Whether this instance can be drawn. An environment that draws itself must be made with a render mode."""
     return _drawn_simulator(env) is not None or env.render_mode == "rgb_array"
 
 
@@ -129,7 +129,7 @@ class Noisy(SnapshotWrapper):
 
 
 def can_snapshot(env: Env) -> bool:
-    """Whether `snapshot` and `restore` hold all of its state. Those under a stranger's wrapper may not."""
+    """Whether `snapshot` and `restore` hold all of its state. Under another's wrapper they may not."""
     while isinstance(env, SnapshotWrapper | gymnasium.wrappers.OrderEnforcing | gymnasium.wrappers.PassiveEnvChecker):
         env = env.env
     return callable(getattr(env, "snapshot", None)) and callable(getattr(env, "restore", None))

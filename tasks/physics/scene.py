@@ -37,7 +37,7 @@ class Fields:
         scalars = [name for name, value in members.items() if not isinstance(value, np.ndarray)]
         self._struct, self._get_scalars, self._scalars = struct, attrgetter(*scalars), np.zeros(len(scalars))
         self.arrays: Scene = members | {name: self._scalars[index : index + 1] for index, name in enumerate(scalars)}
-        """As of the last `read`, for the scalars."""
+        """The fields by name. Arrays are live, and scalars are as the last `read` found them."""
         self._names, self._parts = list(self.arrays), list(self.arrays.values())
         self._starts = np.cumsum([0, *(array.nbytes for array in self._parts)])
 

@@ -44,7 +44,7 @@ class Trace:
         self.snapshots: list[np.ndarray] = []
 
     def resume(self, episode: Episode) -> None:
-        """After `begin`, in an environment that was restored to the end of `episode`."""
+        """Go on with `episode`. Call this after `begin`, once the environment is restored to the episode's end."""
         self.scene, self.snapshots = episode.scene, list(episode.snapshots)
 
     def step(self, action: Any) -> Any:
@@ -177,7 +177,7 @@ class Watcher(Trace):
         return candidates[-1] if candidates else _state(self._data)
 
     def _best_attempt(self, start: np.ndarray) -> _Attempt:
-        """The last step's guess, unless it leaves something to patch for which no better one was sought yet."""
+        """Try the last step's guess. Only if it leaves a new kind of difference are all the others tried too."""
         live = self._live.read()
         best = self._attempt(self._guess, start, live)
         if (best.size or best.contacts_differ) and _kind(best) not in self._settled:
@@ -217,7 +217,7 @@ class Watcher(Trace):
         self._rows[name].append(rows)
 
     def _note(self, name: str, value: float = 1) -> None:
-        """Once in an episode."""
+        """Add a patch of one value, unless this episode already has one of that name."""
         if name not in self._rows:
             self._add(name, np.zeros(1), np.array([value]))
 

@@ -94,7 +94,7 @@ class Spaces:
         return f"{'NaN' if np.isnan(flat[index]) else flat[index]} in {self.name_of(index)}"
 
     def name_of(self, index: int) -> str:
-        """Of a flat observation's value, as `observation['velocity'][2]`."""
+        """The name of a flat observation's value, such as `observation['velocity'][2]`."""
         for path, leaf in self._leaves.items():
             if index < (size := spaces.flatdim(leaf)):
                 return f"observation{path}{f'[{index}]' if size > 1 or not path else ''}"
@@ -115,7 +115,7 @@ class Spaces:
 
 
 def flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
-    """As `gymnasium.spaces.flatten`, which would round, wrap around or reorder what does not fit, without a word."""
+    """Make a function that flattens as Gymnasium does, but refuses what that would round, wrap around or reorder."""
 
     def refuse(problem: str) -> NoReturn:
         raise UserError(f"{name} {problem}, which does not fit {space}. Change the value or the space.")

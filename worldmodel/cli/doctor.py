@@ -57,7 +57,7 @@ def examine(runs: Path) -> dict[str, Any]:
 
 
 def _attempt(code: str) -> tuple[str, str | None]:
-    """Its output and its problem. In a process of its own, because a broken driver can crash or hang one."""
+    """Run `code` in another process, which a broken driver may crash or hang. Returns its output and any problem."""
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", code], capture_output=True, text=True, timeout=60, check=False

@@ -55,7 +55,7 @@ class Decoder(nn.Module):
 
 
 def segment_sizes(spaces: Spaces) -> list[int]:
-    """A standardised observation is some of the vector, a picture, more of the vector, and so on. Parts may be empty.
+    """A standardised observation is some of the vector, an image, more of the vector, and so on. Parts may be empty.
 
     The last part ends with the angles' cosines and sines.
     """
@@ -65,7 +65,7 @@ def segment_sizes(spaces: Spaces) -> list[int]:
 
 
 def pooled(values: Tensor, sizes: list[int]) -> Tensor:
-    """Values [O], with each picture's replaced by their mean."""
+    """Values [O], with each image's replaced by their mean."""
     if len(sizes) == 1:
         return values
     parts = list(values.split(sizes))
@@ -86,7 +86,7 @@ class _Pyramid(nn.Module):
         self.shapes = [(k * k * self.depths[level], self.depths[level + 1]) for level, k in enumerate(self.kernels)]
 
     def products(self) -> int:
-        """Multiplications for one picture."""
+        """Multiplications for one image."""
         cells = [math.prod(self.top) * math.prod(self.kernels[level + 1 :]) ** 2 for level in range(len(self.kernels))]
         return sum(count * math.prod(shape) for count, shape in zip(cells, self.shapes, strict=True))
 
@@ -125,5 +125,5 @@ class ImageDecoder(_Pyramid):
 
 
 def _activate(x: Tensor) -> Tensor:
-    """Normalised over the whole picture, so that an empty patch stays quiet."""
+    """Normalised over the whole image, so that an empty patch stays quiet."""
     return functional.silu(functional.layer_norm(x, x.shape[1:]))

@@ -32,7 +32,7 @@ class Ensemble(nn.Module):
 
 
 def resampled(shape: torch.Size, device: torch.device) -> Tensor:
-    """Which items each member learns from: its own 80%."""
+    """A mask of the items that each member learns from, which are a random 80% of its own."""
     return torch.rand(shape, device=device) < _RESAMPLE_SHARE
 
 

@@ -14,7 +14,7 @@ _LEAST, _LEAST_OF_FLAGS, _LEAST_OF_PIXELS = 1e-4, 0.25, 1.0
 class Normaliser(nn.Module):
     """x ↦ 2 asinh((x − μ) / 2σ): nearly linear for typical values, logarithmic for outliers.
 
-    A picture's pixels each have their own μ, which removes a fixed background, and share one σ.
+    An image's pixels each have their own μ, which removes a fixed background, and share one σ.
     An angle that can wind on gains its cosine and sine, so that what is learned in one turn holds in all.
     """
 

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer:
-    """A ring of rows, each linked to the one before it in its stream (an environment).
+    """A ring of rows, each linked to the one before it from the same environment.
 
     So episodes are learned from while they are under way, whatever their length. Sequences run
     across the ends of episodes, and `first` marks the breaks. Pixels stay uint8; given a folder
@@ -50,7 +50,7 @@ class ReplayBuffer:
         self._newest: dict[int, int] = {}
 
     def start(self, observations: dict[int, np.ndarray]) -> None:
-        """Begin an episode in each of these streams."""
+        """Begin an episode in each of these environments."""
         if count := len(observations):
             zeros = np.zeros((count, self._widths[1] + 2))
             self._append(list(observations), np.stack(list(observations.values())), [zeros, np.ones(count)])
@@ -69,9 +69,9 @@ class ReplayBuffer:
         self._append([0] * (len(episode) + 1), episode.flat_observations, _columns(episode))
 
     def rebuild(self, outlines: Sequence[tuple[int, int, int]], episodes: Iterable[Episode]) -> None:
-        """Lay `episodes` out row for row as collecting them did. `outlines` has each one's stream, began and length.
+        """Lay `episodes` out row for row as collecting them did. `outlines` has their env_index, began and length.
 
-        In each round, the rows that actions led to came first, and then those of new episodes, each by stream.
+        In each round, the rows that actions led to came first, and then those of new episodes, each by environment.
         """
         if not outlines:
             return

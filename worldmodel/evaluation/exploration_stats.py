@@ -19,7 +19,7 @@ from worldmodel.runs.context import RunContext
 from worldmodel.runs.episode_store import BULK
 
 RANDOM_STEPS = 200_000
-"""The most that a random baseline is run for."""
+"""A random baseline is run for at most this many steps."""
 
 
 @dataclass
@@ -28,12 +28,12 @@ class ExplorationStats:
     """The step count at which each cell was first reached, in order."""
     steps: int = 0
     first_success: int | None = None
-    """An episode's number, from 1."""
+    """The number of the first episode that succeeded, counting from 1."""
     steps_to_success: int | None = None
     returns: list[float] = field(default_factory=list)
     terminated: int = 0
     tv_share: float | None = None
-    """Of the actions in the TV maze, those that ended at the TV."""
+    """In the TV maze, the share of the actions that ended at the TV."""
 
     @property
     def mean_length(self) -> float:
@@ -67,14 +67,14 @@ def exploration_stats(context: RunContext, cell: CellOf | None = None) -> Explor
 
 
 def random_stats(context: RunContext, steps: int, cell: CellOf | None = None) -> ExplorationStats:
-    """Of uniformly random actions in the run's environment. These steps are neither stored nor learned from."""
+    """Measure uniformly random actions in the run's environment. These steps are neither stored nor learned from."""
     return stats(_random_episodes(context, min(steps, RANDOM_STEPS), needs_images=bool(cell)), context.env_name, cell)
 
 
 def audit(
     found: ExplorationStats, random: ExplorationStats, curves: list[dict[str, float]]
 ) -> dict[str, bool | float | None]:
-    """What to ask before trusting a bonus. None where the question does not arise."""
+    """Answer the questions to ask before trusting a bonus. An answer is None where its question does not arise."""
     bonus = [abs(row["bonus/mean"]) for row in curves if "bonus/mean" in row]
     quarter = max(len(bonus) // 4, 1)
     early, late = (statistics.fmean(part or [0]) for part in (bonus[:quarter], bonus[-quarter:]))

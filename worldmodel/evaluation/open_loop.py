@@ -14,12 +14,12 @@ _CONTEXT, _HORIZON, _STARTS = 5, 40, 4
 
 class OpenLoop(NamedTuple):
     truth: np.ndarray
-    """[H, O], of one example."""
+    """The true observations [H, O] of one example."""
     predicted: np.ndarray
     error: np.ndarray
     """[H], the root mean square over all examples, in standard deviations of the observation."""
     unchanged_error: np.ndarray
-    """That of predicting no change."""
+    """[H], the same error for a model that predicts no change."""
 
 
 @torch.no_grad()

@@ -42,11 +42,11 @@ class Collector:
         self._observation = torch.zeros(size, agent.model.spaces.observation_size, device=device)
         self._first = torch.ones(size, device=device)
         self._mask: Tensor | None = None
-        """[N, A], once an environment has given one."""
+        """The action masks [N, A]. It is None until an environment has given one."""
         self._choose = CudaGraph(self._act, device)
 
     def open(self, folder: RunFolder, saved: dict[str, Tensor], exact: bool) -> EpisodeLog:
-        """Take up the folder's episodes, and what `state` gave at its last checkpoint."""
+        """Fill the replay from the folder's episodes, and resume those that `state` saved at the last checkpoint."""
         spaces = folder.spaces
         files = [saved[name] for index in range(len(self._env_indices)) if (name := f"episode/{index}") in saved]
         own = [episode_files.read(file.numpy().tobytes(), spaces)[0] for file in files]

@@ -24,7 +24,7 @@ from worldmodel.training.signals import deferred_signals
 
 
 def node_rank(config: Config) -> int:
-    """Also checks that this node can find the others."""
+    """This node's number. It also checks that the node has its GPUs and can find the others."""
     if config.compute.resolve_device().type == "cuda" and config.devices > torch.cuda.device_count():
         raise UserError(f"--devices is {config.devices}, but there are {torch.cuda.device_count()} GPUs.")
     if config.nodes == 1:
@@ -39,7 +39,7 @@ def node_rank(config: Config) -> int:
 
 
 def train_ranks(spec: ExplorationSpec, node: int, tracker: Tracker | None) -> int:
-    """As `train`."""
+    """Run `train` in a process for each of this node's ranks. Returns the signal that stopped them early, or 0."""
     config = spec.config
     shared = {"NODE_RANK": str(node), "WORLD_SIZE": str(config.devices * config.nodes)}
     if config.nodes == 1:

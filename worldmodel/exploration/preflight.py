@@ -24,7 +24,7 @@ _BYTES_A_BATCH_VALUE, _BYTES_A_WEIGHT, _BYTES_AN_ACTIVATION = 48, 64, 24
 """A weight has gradients, moments, eigenbases and averages, and a checkpoint copies them."""
 _BYTES_A_FILE = 8192
 _CPU_FLOPS, _SECONDS_AN_UPDATE = 40e9, 0.02
-"""One laptop core's pace on products of this size, and what else an update costs."""
+"""The speed of one laptop core on matrix products of this size, and the fixed cost of an update."""
 
 
 class ResourceEstimate(NamedTuple):
@@ -34,7 +34,7 @@ class ResourceEstimate(NamedTuple):
 
 
 def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: int) -> ResourceEstimate:
-    """Upper bounds, as if nothing compressed. What is not there is refused."""
+    """Estimate the most memory and disk that the run can take, and refuse it if this machine has less."""
     spaces, repeat, modelled = found.spaces, config.action_repeat or 1, config.learner == "imagination"
     vector = spaces.vector_size * (1 if spaces.binary else 8)
     action = spaces.pixel_size + 5 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)

@@ -35,7 +35,7 @@ class EnvInfo(NamedTuple):
     simulator_state: int
     render_seconds: float
     environment: EnvFactory
-    """The probed one, with what was learned about it."""
+    """The probed environment, which now knows the model arrays that vary between its instances."""
     identity: Identity | None
     """None for a built-in environment, whose name says what it is."""
     instance_bytes: int

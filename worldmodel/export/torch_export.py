@@ -79,17 +79,17 @@ def _is_our_program(path: Path) -> bool:
 
 def _to_environment(model: WorldModel) -> dict[str, np.ndarray]:
     """Each value of an action is linear in the flat one: a scaled value, or a one-hot class times its number."""
-    columns, place, choices = [], 0, iter(model.spaces.actions.discrete_parts)
+    columns, index, parts = [], 0, iter(model.spaces.actions.discrete_parts)
     for _, leaf in leaves(model.spaces.action):
         if isinstance(leaf, gym_spaces.Box):
             for start, end, low, high in zip(*span(leaf), leaf.low.flat, leaf.high.flat, strict=True):
-                weights = np.eye(1, model.action_size, place)[0] * (end - start) / 2
+                weights = np.eye(1, model.action_size, index)[0] * (end - start) / 2
                 columns.append((weights, (start + end) / 2, low, high, leaf.low.dtype.kind != "f"))
-                place += 1
+                index += 1
         else:
             for first in np.broadcast_to(getattr(leaf, "start", 0), leaf.shape or (1,)).flat:
-                choice, weights = next(choices), np.zeros(model.action_size)
-                weights[choice], place = np.arange(len(choice)), choice.stop
-                columns.append((weights, first, first, first + len(choice) - 1, True))
+                classes, weights = next(parts), np.zeros(model.action_size)
+                weights[classes], index = np.arange(len(classes)), classes.stop
+                columns.append((weights, first, first, first + len(classes) - 1, True))
     matrix, *rest = map(np.array, zip(*columns, strict=True))
     return dict(zip(("matrix", "offset", "low", "high", "whole"), [matrix.T.copy(), *rest], strict=True))

@@ -49,7 +49,7 @@ class AdaptationFolder:
 
     @classmethod
     def all_in(cls, run: RunFolder) -> list["AdaptationFolder"]:
-        """Oldest first. One whose record is missing or damaged is among them, and says so when it is read."""
+        """A run's adaptations, oldest first. One with a damaged record is listed too, and fails when it is read."""
         return [cls(path) for path in sorted(run.adaptations.glob("*"), key=_number) if _number(path) and path.is_dir()]
 
     @classmethod
@@ -80,7 +80,7 @@ class AdaptationFolder:
         write_json(self.path / RECORD, self.record)
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
-        """A run that cannot be written is still worth evaluating, so that is no error."""
+        """Record a result. A run that cannot be written is still worth evaluating, so there this only warns."""
         try:
             with filelock.FileLock(self.path.parent / _LOCK):
                 record = AdaptationFolder(self.path).record

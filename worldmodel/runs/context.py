@@ -48,7 +48,7 @@ class RunContext:
         return self._explored_environment if any(reward.reads_simulator for reward in rewards) else None
 
     def steps(self, at: int | None) -> int:
-        """`at`, once checked, or else all that were saved."""
+        """The step count to adapt from: `at` if the run can go back to it, and by default all that were saved."""
         folder, saved = self.folder, self.folder.progress()
         if not (saved.steps and len(folder.episodes())):
             raise UserError(f"{folder.path} has saved no model and episodes yet. Its explore command resumes it.")
@@ -67,7 +67,7 @@ class RunContext:
 
     @cached_property
     def _given_environment(self) -> EnvFactory:
-        """The one that the user named, or else the run's own, if making that runs no code on the folder's word."""
+        """The environment that the user named, or else the run's own if it can be made without importing code."""
         if self._env is None and not registry.is_known(self.env_name):
             raise UserError(
                 f"{self.folder.path} explored your own environment, {self.env_name}, and a run folder never "

@@ -70,8 +70,8 @@ def nest(flat: dict[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for name, value in flat.items():
         *sections, key = name.split(".")
-        place = nested
+        level = nested
         for section in sections:
-            place = place.setdefault(section, {})
-        place[key] = value
+            level = level.setdefault(section, {})
+        level[key] = value
     return nested

@@ -85,7 +85,7 @@ def connect(uri: str, runs: Path) -> "MlflowClient":
     path = runs / STORE
     with store_lock(runs):
         if uri == _sqlite(path) and not path.exists():
-            # It is made beside its place, because a kill would otherwise leave a half-made store that never opens.
+            # It is made under another name, as a kill would otherwise leave a half-made store that never opens.
             draft = path.with_name(f"{STORE}.{os.urandom(4).hex()}.partial")
             MlflowClient(_sqlite(draft)).search_experiments()
             draft.replace(path)
@@ -122,7 +122,7 @@ def serve(uri: str, port: int) -> NoReturn:
 def _follow_move(uri: str) -> None:
     """Point a store that was moved or copied at the artifacts beside it. MLflow has no call that does this.
 
-    A store of the user's choice may keep artifacts anywhere, so it is changed only where their place is gone.
+    A store of the user's choice may keep artifacts anywhere, so it is changed only where their folder is gone.
     """
     database, own = _database(uri), uses_own_store()
     if not (database and database.exists() and os.access(database, os.W_OK)):

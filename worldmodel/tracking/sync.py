@@ -29,7 +29,7 @@ _DESCRIPTION = (
 
 
 class MlflowSync:
-    """`answered` is called whenever the store has done something."""
+    """Sends run folders to one MLflow experiment. `answered` is called whenever the store has done something."""
 
     def __init__(self, runs: Path, uri: str, experiment: str, answered: Callable[[], None]) -> None:
         self._runs, self._uri, self._answered = runs, backend.without_credentials(uri), answered
@@ -38,7 +38,7 @@ class MlflowSync:
             self._experiment = self._open_experiment(experiment, uri)
 
     def send(self, folder: RunFolder) -> None:
-        """A damaged file is named after all that can be sent without it."""
+        """Send what is new. If a file is damaged, everything else is sent before the error names it."""
         with filelock.FileLock(folder.path / "mlflow.lock"):
             run_id = self._send_exploration(folder)
             adaptations, problems = AdaptationFolder.readable_in(folder)
@@ -120,19 +120,19 @@ class MlflowSync:
 
     def _folder_run(self, identity: str, path: Path, name: str, tags: dict[str, Any]) -> Any:
         """A copy of a folder has the id of its original, and gets a run of its own. A moved folder keeps its run."""
-        place, found = {"run_folder": str(path), "host": platform.node()}, self._find(identity)
+        location, found = {"run_folder": str(path), "host": platform.node()}, self._find(identity)
         for run in found:
             if run.data.tags.get("run_folder", str(path)) == str(path):
                 return run
         noted = read_mlflow_note(path).get("run_id")
         for run in found:
-            there = place | run.data.tags
-            is_gone = there["host"] == place["host"] and not Path(there["run_folder"]).exists()
+            there = location | run.data.tags
+            is_gone = there["host"] == location["host"] and not Path(there["run_folder"]).exists()
             if is_gone and noted in (None, run.info.run_id):
                 self.client.update_run(run.info.run_id, name=name)
                 self.client.set_tag(run.info.run_id, "run_folder", str(path))
                 return run
-        return self._create(identity, name, tags | place)
+        return self._create(identity, name, tags | location)
 
     def _find(self, identity: str) -> list[Any]:
         found = self.client.search_runs([self._experiment], f"tags.folder_id = '{_hexadecimal(identity)}'")
@@ -170,13 +170,13 @@ class MlflowSync:
 
 def _evaluation_rows(evaluation: dict[str, Any], steps: int) -> list[dict[str, Any]]:
     """A result from another environment than the explored one has names of its own, and never replaces `return/`."""
-    place = f"other_env/{re.sub(r'[^A-Za-z0-9_-]', '_', evaluation['env'])}/" if evaluation.get("env") else ""
+    prefix = f"other_env/{re.sub(r'[^A-Za-z0-9_-]', '_', evaluation['env'])}/" if evaluation.get("env") else ""
     planner, at = evaluation["planner"], {"steps": steps, "time": evaluation["time"]}
-    name, (low, high) = f"{place}return/{planner}", evaluation["ci95"]
+    name, (low, high) = f"{prefix}return/{planner}", evaluation["ci95"]
     row = at | {name: evaluation["mean"], f"{name}/ci95_low": low, f"{name}/ci95_high": high}
     if lengths := evaluation.get("lengths"):
-        row[f"{place}length/{planner}"] = sum(lengths) / len(lengths)
-    row[f"{place}terminated/{planner}"] = evaluation.get("terminated")
+        row[f"{prefix}length/{planner}"] = sum(lengths) / len(lengths)
+    row[f"{prefix}terminated/{planner}"] = evaluation.get("terminated")
     return [row, *(at | {"steps": i, f"{name}/episodes": each} for i, each in enumerate(evaluation["returns"]))]
 
 

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """With more than one, every rank must make the same calls in the same order."""
+    """One process among `world_size`. All of them must make the same calls in the same order."""
 
     rank: int = 0
     world_size: int = 1
@@ -30,7 +30,7 @@ class DistributedContext:
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def gather(self, item: Item) -> list[Item]:
-        """Every rank's, in order."""
+        """Collect every rank's `item`, in the order of the ranks."""
         items: list[Any] = [item] * self.world_size
         if self.world_size > 1:
             distributed.all_gather_object(items, item)

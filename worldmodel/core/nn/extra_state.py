@@ -13,7 +13,7 @@ def bytes_as_tensor(data: bytes) -> Tensor:
 
 
 def as_tensor(data: Any) -> Tensor:
-    """Anything that JSON can hold."""
+    """Encode anything that JSON can hold as a tensor of bytes."""
     return bytes_as_tensor(json.dumps(data).encode())
 
 
