@@ -36,7 +36,7 @@ class Features(nn.Module):
         """Flat observations [N, O] to [N, sizes.state], still in their own units."""
         if not self._images:
             return observation
-        greys = (observation[:, each.place].unflatten(1, each[1:]).mean((1, 4)) for each in self._images)
+        greys = (observation[:, each.indices].unflatten(1, each[1:]).mean((1, 4)) for each in self._images)
         small = [functional.adaptive_avg_pool2d(grey, _SIDE).flatten(1) for grey in greys]
         return torch.cat([observation[:, self.vector_indices], *small], 1)
 

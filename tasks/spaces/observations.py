@@ -32,7 +32,7 @@ class ImageSpec(NamedTuple):
         return self.before * self.after
 
     @property
-    def place(self) -> slice:
+    def indices(self) -> slice:
         return slice(self.start, self.start + self.channels * self.height * self.width)
 
 
@@ -52,7 +52,7 @@ class Spaces:
             self.observation_size += spaces.flatdim(leaf)
         self.is_pixel = np.zeros(self.observation_size, bool)
         for image in self.images:
-            self.is_pixel[image.place] = True
+            self.is_pixel[image.indices] = True
         self.pixel_size = int(self.is_pixel.sum())
         self.vector_size = self.observation_size - self.pixel_size
         self.countable = all(np.dtype(leaf.dtype).kind != "f" for leaf in self._leaves.values())

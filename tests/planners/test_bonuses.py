@@ -134,7 +134,8 @@ def test_learning_progress_pays_for_learning_but_not_for_noise_mastery_or_relear
     progress = LearningProgress(Sizes(5, 1))
     scores = train(progress, FAN, 500)
     peak = scores.max()
-    assert (peak > 0.2, abs(scores[-20:].mean()) < 0.02 * peak) == (True, True)
+    assert peak > 0.2
+    assert abs(scores[-20:].mean()) < 0.02 * peak
     assert abs(train(LearningProgress(Sizes(5, 1)), TV, 400)[-50:].mean()) < 0.02 * peak
     torch.nn.init.zeros_(progress.model.output.weight)
     assert train(progress, FAN, 200).max() < 0.02 * peak
@@ -166,4 +167,5 @@ def test_features_keep_their_scale_once_settled_and_make_pictures_small():
     features.track(image)
     settled = features(image)
     features.track(0 * image)
-    assert (settled.shape, torch.equal(features(image), settled)) == ((1, 256), True)
+    assert settled.shape == (1, 256)
+    assert torch.equal(features(image), settled)

@@ -65,7 +65,7 @@ class Adaptation:
     def __init__(self, context: RunContext, rewards: Sequence[Reward], request: AdaptRequest) -> None:
         self._context, self._rewards, self._request, self._config = context, rewards, request, request.config
         # A model that has yet to be fitted takes minutes, so a faulty reward is found first.
-        saved = load_model(context, request.at) if context.config.learner == "imagination" else None
+        saved = load_model(context, request.at) if context.config.has_world_model else None
         self._steps, self._store = saved[0] if saved else context.steps(request.at), context.folder.episodes()
         self._labels = label_episodes(context, self._store, rewards, request.config, self._steps)
         self._fingerprints = [fingerprint(context, each, self._labels_of(i)) for i, each in enumerate(rewards)]
@@ -114,11 +114,8 @@ class Adaptation:
     def _finish(self, member: int, module: TaskModule, dataset: LatentDataset) -> AdaptationFolder:
         """Take one reward's policy out of the batch, give it its shots if any, forecast it and store it."""
         config, request, reward = self._config, self._request, self._rewards[member]
-        folder, model, weights = (
-            AdaptationFolder(self._work / str(member)),
-            self._model,
-            module.task.member_state(member),
-        )
+        folder = AdaptationFolder(self._work / str(member))
+        model, weights = self._model, module.task.member_state(member)
         dataset, tuned = dataset._replace(rewards=dataset.rewards[member : member + 1]), None
         if request.shots:
             better = self._take_shots(member, weights, folder)
@@ -180,7 +177,8 @@ class Adaptation:
             if module.gained():
                 model.to(self._model.device)  # Lightning leaves it on the CPU
                 return model, policy.state_dict(), few_shot.with_shots(model, task, list(store.read()))
-        say(f"{reward.name}: its episodes showed no gain from fine-tuning, so the zero-shot policy is kept.")
+        reason = "its episodes showed no gain from fine-tuning" if len(store) > 1 else "one episode can show no gain"
+        say(f"{reward.name}: {reason}, so the zero-shot policy is kept.")
         return None
 
     def _episode_actions(self) -> int:
@@ -191,7 +189,7 @@ class Adaptation:
             if shown := [len(each) for each in episodes if each.truncated or config.explorer == DATASET]:
                 return max(shown)
         limit = config.collect.episode_limit
-        return -(-min(steps or limit, limit) // (config.action_repeat or 1))
+        return -(-min(steps or limit, limit) // config.repeat)
 
     def _starts(self, reward: Reward, model: WorldModel, dataset: LatentDataset) -> Tensor:
         """The explored episodes' first states, unless the task has its own: then it is reset, and never stepped."""

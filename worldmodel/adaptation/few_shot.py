@@ -61,18 +61,12 @@ class FewShotModule(PhasedModule):
         run: RunFolder,
     ) -> None:
         super().__init__(checkpoint, model.device)
-        self.model, self.tuned, self._task, self._store, self._config, self._run = (
-            model,
-            tuned,
-            task,
-            store,
-            config,
-            run,
-        )
+        self.model, self.tuned, self._task = model, tuned, task
+        self._store, self._config, self._run = store, config, run
         slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
         self.learner = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
         self._old = filled_replay(task.explored(), model, config, run)[0]
-        self._rounds = np.array_split(np.arange(shots), min(shots, _ROUNDS))
+        self._rounds = np.array_split(np.arange(shots), min(max(shots // 2, 2), _ROUNDS, shots))
         self.phases = [once("Collecting", partial(self._collect, 0))]
         for turn in range(1, len(self._rounds)):
             updates, seen = shots * config.adapt.shot_updates // (len(self._rounds) - 1), int(self._rounds[turn][0])
@@ -96,7 +90,7 @@ class FewShotModule(PhasedModule):
         numbers, is_last = self._rounds[turn], turn == len(self._rounds) - 1
         starts = [number - is_last * numbers[0] for number in numbers if number >= len(self._store)]
         seeds = [episode_seed(self._config.seed, SeedStream.FEW_SHOT, int(start)) for start in starts]
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             agent, explore = Agent(self.model, self.tuned.policy), bool(turn) and not is_last
             for episode in roll_out(agent, self._task.environment, self._config, seeds, "Collecting", explore).episodes:
                 self._store.append(episode, wait=True)

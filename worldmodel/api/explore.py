@@ -124,7 +124,7 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
         say(description)
         if folder.progress().steps and not folder.metrics.exists():
             say(f"{folder.metrics} is missing, so the curves begin again from here.")
-        if config.learner == "imagination" and config.steps <= config.collect.prefill:
+        if config.has_world_model and config.steps <= config.collect.prefill:
             say(f"Nothing is learned until after collect.prefill, {config.collect.prefill:,} steps.")
         folder.update_manifest(config=config.flat(), status="RUNNING")
         tracker.update()

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ class Policy:
         """The steps of exploration that it was adapted from."""
         self.forecast = Forecast(**folder.record["forecast"])
         """How far to trust it."""
-        self.action_repeat = config.action_repeat or 1
+        self.action_repeat = config.repeat
         """Hold each action for this many steps of the environment."""
         self._weights = read_tensors(folder.weights)
         self.agent = self._build(torch.device("cpu"))
@@ -140,8 +141,9 @@ class Policy:
 
     def export_mlflow(self, path: str | Path | None = None) -> tuple[Path, str]:
         """Write that program as an MLflow model, and log it. Returns its folder, and the URI that loads it."""
-        folder, logged = save_model(self.export(), Path(path or self.path / "mlflow-model")), []
-        run = self._context.folder
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = save_model(self.export(Path(scratch, "policy.pt2")), Path(path or self.path / "mlflow-model"))
+        run, logged = self._context.folder, []
 
         def log(sync: MlflowSync) -> None:
             sync.send(run)

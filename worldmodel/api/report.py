@@ -45,7 +45,7 @@ def write_report(context: RunContext, cell: CellOf | None) -> Path:
         for name, title in _CURVES.items()
         if (points := [(row["steps"], row[name]) for row in rows if name in row])
     }
-    has_model = context.config.learner == "imagination" or (folder.adaptations / f"model-{steps}.safetensors").exists()
+    has_model = context.config.has_world_model or (folder.adaptations / f"model-{steps}.safetensors").exists()
     page = html.render(
         name=folder.path.name,
         run=summarise(folder),
@@ -137,7 +137,7 @@ def _prediction(context: RunContext) -> dict[str, Any]:
 
 def _side_by_side(image: ImageSpec, *sequences: np.ndarray) -> Video:
     """Show the newest of stacked frames, and the first three of many channels."""
-    frames = [each[:, image.place].reshape(-1, *image[1:]) for each in sequences]
+    frames = [each[:, image.indices].reshape(-1, *image[1:]) for each in sequences]
     planar = image.before == 3 and image.after == 1
     frames = [each[..., 0].transpose(0, 2, 3, 1) if planar else each[:, -1] for each in frames]
     joined = np.concatenate(frames, 2).clip(0, 255).astype(np.uint8)

@@ -173,7 +173,7 @@ class Run:
         minari.check_target(folder)
         episodes = self.context.folder.episodes().read(without=["snapshots"])
         labelled = zip(episodes, self.relabel(reward), strict=False)
-        return minari.write(folder, labelled, self.context.folder.spaces, self.config.action_repeat or 1)
+        return minari.write(folder, labelled, self.context.folder.spaces, self.config.repeat)
 
 
 def _steps(at: int | str | None) -> int | None:

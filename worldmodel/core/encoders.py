@@ -60,7 +60,7 @@ def segment_sizes(spaces: Spaces) -> list[int]:
     The last part ends with the angles' cosines and sines.
     """
     size = spaces.observation_size + 2 * len(spaces.angles)
-    edges = [0, *(edge for each in spaces.images for edge in (each.start, each.place.stop)), size]
+    edges = [0, *(edge for each in spaces.images for edge in (each.start, each.indices.stop)), size]
     return [end - start for start, end in pairwise(edges)]
 
 

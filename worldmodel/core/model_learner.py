@@ -71,7 +71,7 @@ class ModelLearner(nn.Module):
         self.register_buffer("error", torch.ones_like(model.normaliser.mean))
         spaces, share = model.spaces, torch.ones_like(self.error)
         for image in spaces.images:
-            share[image.place] = _IMAGE_FEATURES / len(share[image.place])
+            share[image.indices] = _IMAGE_FEATURES / len(share[image.indices])
         self._sizes = segment_sizes(spaces)
         self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)

@@ -91,7 +91,7 @@ def audit(
 def _random_episodes(context: RunContext, steps: int, needs_images: bool) -> Iterator[Episode]:
     config, environment = context.config, context.environment()
     environment = environment if needs_images else environment.unseen()
-    recorder = Recorder(environment, config.action_repeat or 1, config.collect.episode_limit)
+    recorder = Recorder(environment, config.repeat, config.collect.episode_limit)
     planner, taken = Random(recorder.spaces), 0
     with closing(recorder), progress("Random baseline", steps) as report:
         while taken < steps:

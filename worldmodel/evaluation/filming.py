@@ -16,7 +16,7 @@ _MOST_FRAMES, _SIZE = 150, (180, 240)
 def film(environment: EnvFactory, act: Callable[..., tuple[Any, Any]], config: Config, seed: int) -> Video:
     """The start of an episode, at one frame for each action."""
     with closing(environment.make(drawable=True)) as env:
-        stepper = Stepper(env, environment.name, config.action_repeat or 1, config.collect.episode_limit)
+        stepper = Stepper(env, environment.name, config.repeat, config.collect.episode_limit)
         camera, spaces = Camera(env, config.camera), stepper.spaces
         observation, state = stepper.reset(seed), None
         frames = [camera.draw(_SIZE, keep_shape=True)]

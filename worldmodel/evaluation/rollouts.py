@@ -34,7 +34,7 @@ def roll_out(
         return EpisodeRollouts([], 0)
     episodes: dict[int, Episode] = {}
     size, seconds = min(len(seeds), _AT_ONCE, environment.most_open or _AT_ONCE), 0.0
-    batch = VectorEnv(partial(Recorder, environment, config.action_repeat or 1, config.collect.episode_limit), size)
+    batch = VectorEnv(partial(Recorder, environment, config.repeat, config.collect.episode_limit), size)
     with closing(batch), progress(label, len(seeds)) as report:
         for offset in range(0, len(seeds), size):
             observations = batch.call("reset", dict(enumerate((seed,) for seed in seeds[offset : offset + size])))

@@ -46,7 +46,7 @@ class ExplorationSpec(NamedTuple):
     hooks: Hooks = Hooks()
 
     def recorder(self) -> Callable[[], Recorder]:
-        return partial(Recorder, self.environment, self.config.action_repeat or 1, self.config.collect.episode_limit)
+        return partial(Recorder, self.environment, self.config.repeat, self.config.collect.episode_limit)
 
 
 class ExplorerModule(TrainingModule, ABC):

@@ -35,7 +35,7 @@ class ResourceEstimate(NamedTuple):
 
 def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: int) -> ResourceEstimate:
     """Estimate the most memory and disk that the run can take, and refuse it if this machine has less."""
-    spaces, repeat, modelled = found.spaces, config.action_repeat or 1, config.learner == "imagination"
+    spaces, repeat, modelled = found.spaces, config.repeat, config.has_world_model
     vector = spaces.vector_size * (1 if spaces.binary else 8)
     action = spaces.pixel_size + 5 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)
     episode = min(found.episode_steps or config.collect.episode_limit, config.collect.episode_limit) / repeat
@@ -111,7 +111,7 @@ def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict
     }
     of_images = (_BYTES_A_BATCH_VALUE * spaces.observation_size + 8 * images * model.cnn_depth) // _BYTES_AN_ACTIVATION
     activations = {"train.batch, train.length or size": train.batch * train.length * (2 * width + ensemble + of_images)}
-    if config.learner == "imagination":
+    if config.has_world_model:
         weights["actor.units"] = 4 * actor.units * (2 * actor.units + latent)
         imagined = actor.starts * actor.horizon
         activations["actor.starts or actor.horizon"] = imagined * (width + ensemble + 6 * actor.units)
@@ -124,7 +124,7 @@ def _network_sizes(spaces: Spaces, config: Config) -> tuple[dict[str, int], dict
 
 
 def summary(name: str, found: EnvInfo, config: Config, needs: ResourceEstimate, steps_done: int) -> str:
-    spaces, repeat = found.spaces, config.action_repeat or 1
+    spaces, repeat = found.spaces, config.repeat
     seen = [f"{spaces.vector_size} values"] * bool(spaces.vector_size)
     seen += [f"an image of {each.height}×{each.width}×{each.channels}" for each in spaces.images]
     length = f"{found.episode_steps:,} steps at most" if found.episode_steps else "no stated limit"
@@ -139,7 +139,7 @@ def summary(name: str, found: EnvInfo, config: Config, needs: ResourceEstimate, 
         f"  needs         up to {_bytes(needs.memory)} of memory and {_bytes(needs.disk)} of disk"
         + needs.spill * "; images are replayed from disk",
     ]
-    if config.learner == "imagination" and config.compute.resolve_device().type == "cpu":
+    if config.has_world_model and config.compute.resolve_device().type == "cpu":
         seconds = actions * (found.render_seconds + _update_seconds(spaces, config) / config.collect.actions_per_update)
         rounded = timedelta(minutes=math.ceil(seconds / config.devices / config.nodes / 60))
         lines.append(f"  time          roughly {rounded} on one core, and the environment's own")

@@ -162,10 +162,10 @@ def _check_sense(config: Config, explorer: ExplorerSpec, environment: EnvFactory
         raise UserError("bonus_weight and task_weight are both 0, so the explorer has nothing to seek.")
     if config.noise and config.obs == "pixels":
         raise UserError("--noise is appended to the state, which --obs pixels hides. Use --obs both.")
-    if config.devices * config.nodes > 1 and not (explorer.shareable and config.learner == "imagination"):
+    if config.devices * config.nodes > 1 and not (explorer.shareable and config.has_world_model):
         names = " or ".join(name for name, each in EXPLORERS.items() if each.shareable)
         raise UserError(f"--devices and --nodes share a world model, so they need --explorer {names}, in imagination.")
-    least = config.train.length * (config.collect.envs if config.learner == "imagination" else 1)
+    least = config.train.length * (config.collect.envs if config.has_world_model else 1)
     if config.collect.capacity < least:
         raise UserError(
             f"collect.capacity cannot be {config.collect.capacity}: the replay must hold a sequence of train.length "

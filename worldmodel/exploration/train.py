@@ -21,7 +21,7 @@ def train(spec: ExplorationSpec, dist: DistributedContext, tracker: Tracker | No
     config, folder = spec.config, spec.folder
     with ExitStack() as stack:
         device = stack.enter_context(compute_context(config.compute, config.seed, config.product_size(spec.spaces)))
-        module = (Plan2Explore if config.learner == "imagination" else ModelFreeExploration)(spec, device, dist)
+        module = (Plan2Explore if config.has_world_model else ModelFreeExploration)(spec, device, dist)
         if dist.world_size > 1:  # the same weights, and then different draws
             torch.manual_seed(episode_seed(config.seed, SeedStream.RANKS, dist.rank))
         module.on_metrics = tracker.update if tracker else module.on_metrics

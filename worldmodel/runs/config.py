@@ -126,6 +126,15 @@ class Config:
     compute: ComputeSettings = ComputeSettings()
     """How the work runs on this machine. These settings are not kept with a run."""
 
+    @property
+    def repeat(self) -> int:
+        """`action_repeat`, which a run has resolved by the time that it starts."""
+        return self.action_repeat or 1
+
+    @property
+    def has_world_model(self) -> bool:
+        return self.learner == "imagination"
+
     def view(self) -> ObservationConfig:
         height, width = map(int, self.size.split("x"))
         return ObservationConfig(self.obs, (height, width), self.camera, self.grey, self.noise)
@@ -140,14 +149,14 @@ class Config:
     def product_size(self, spaces: Spaces) -> int:
         """The multiplications in a typical product of exploring."""
         pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.cnn_depth
-        return max(self.actor.product_size(), pixels) if self.learner == "imagination" else 0
+        return max(self.actor.product_size(), pixels) if self.has_world_model else 0
 
     def replay_rows(self, spaces: Spaces) -> int:
         """An action adds one row, and another if it ends an episode.
 
         Images are too large to leave room for the worst case, so with very short episodes their oldest drop out.
         """
-        rows = int(1.25 * self.steps / (self.action_repeat or 1)) if spaces.images else 2 * self.steps
+        rows = int(1.25 * self.steps / self.repeat) if spaces.images else 2 * self.steps
         return min(self.collect.capacity, rows + 2 * self.collect.envs)
 
     def flat(self) -> dict[str, Any]:

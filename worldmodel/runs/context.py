@@ -52,7 +52,7 @@ class RunContext:
         folder, saved = self.folder, self.folder.progress()
         if not (saved.steps and len(folder.episodes())):
             raise UserError(f"{folder.path} has saved no model and episodes yet. Its explore command resumes it.")
-        if at is not None and self.config.learner == "imagination" and at not in (kept := folder.kept_steps()):
+        if at is not None and self.config.has_world_model and at not in (kept := folder.kept_steps()):
             raise UserError(f"No model was kept at {at:,} steps. Kept: {', '.join(map(str, kept)) or 'none'}.")
         if at is not None and at > saved.steps:
             raise UserError(f"{folder.path} has only {saved.steps:,} steps, not {at:,}.")
@@ -63,7 +63,7 @@ class RunContext:
         if environment.builtin:
             return environment
         # A learner with no world model explored in one instance, whatever collect.envs says.
-        return replace(environment, most_open=self.config.collect.envs if self.config.learner == "imagination" else 1)
+        return replace(environment, most_open=self.config.collect.envs if self.config.has_world_model else 1)
 
     @cached_property
     def _given_environment(self) -> EnvFactory:

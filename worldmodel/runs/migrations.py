@@ -27,8 +27,6 @@ class Step:
     """With the value that gives the behaviour from before the setting existed, whatever its default is now."""
     renamed_tensors: Mapping[str, str] = field(default_factory=dict)
     """Regular expressions and their replacements, applied in turn to each tensor's name."""
-    manifest: Mapping[str, Any] = field(default_factory=dict)
-    """New entries of `run.json`, with their values for older runs."""
     record: Mapping[str, Any] = field(default_factory=dict)
     """New entries of `adaptation.json`."""
 
@@ -73,7 +71,7 @@ FORMAT_VERSION = len(_STEPS) + 1
 def migrate_manifest(manifest: dict[str, Any], path: Path) -> dict[str, Any]:
     """The content of a `run.json`."""
     for step in _steps_from(manifest["format_version"], path):
-        manifest = {**step.manifest, **manifest, "config": _settings(manifest["config"], step, whole=True)}
+        manifest = {**manifest, "config": _settings(manifest["config"], step, whole=True)}
     return manifest | {"format_version": FORMAT_VERSION}
 
 

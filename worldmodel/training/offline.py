@@ -43,7 +43,7 @@ def load_model(context: RunContext, at: int | None = None, config: Config | None
     Where the explorer had no world model, one is fitted first.
     """
     folder, steps = context.folder, context.steps(at)
-    if context.config.learner != "imagination":
+    if not context.config.has_world_model:
         weights = fitted_weights(folder, replace(context.config, compute=(config or context.config).compute), steps)
     elif at is not None:
         weights = read_tensors(folder.kept_model(at))

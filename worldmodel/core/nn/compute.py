@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from worldmodel.core.config_types import Count, Positive, Size
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have checked the shapes already
 _CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCT_SIZE_PER_THREAD = 3_000_000
 
@@ -102,7 +103,7 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     Single steps are compiled, not the loops over time: unrolled loops take minutes to compile.
     Random numbers are arguments, so that compiled and eager code draw the same ones.
     """
-    graph = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False))
+    graph = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -28,6 +28,8 @@ def ema_update(slow: nn.Module, fast: nn.Module, rate: float) -> None:
     """slow ← slow + rate · (fast − slow), for weights and buffers."""
 
     def tensors(network: nn.Module) -> list[Tensor]:
-        return [*network.parameters(), *(each for each in network.buffers() if each.is_floating_point())]
+        # This runs in every update, and `parameters()` and `buffers()` would each walk the modules again.
+        found = (each for part in network.modules() for each in (*part._parameters.values(), *part._buffers.values()))
+        return [each for each in found if each is not None and each.is_floating_point()]
 
     torch._foreach_lerp_(tensors(slow), tensors(fast), rate)
