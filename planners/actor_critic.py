@@ -110,6 +110,9 @@ class ActorCritic(Planner):
         noise = torch.randn(len(latent), self.action_size, device=latent.device)
         return self.actor.sample(inputs, noise, mask).action, state
 
+    def reward(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
+        return torch.stack([stream.weight * stream.score(imagined, context) for stream in self._streams]).sum(0)
+
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
         inputs, critics = with_context(latent, context), zip(self._streams, self.slow_critics, strict=True)
         return torch.stack([stream.weight * critic(inputs).squeeze(-1) for stream, critic in critics]).sum(0)

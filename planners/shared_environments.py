@@ -16,8 +16,8 @@ _ROUNDS_A_DEAL = 500
 class SharedEnvironments(Planner):
     """The environments are dealt out to the explorers, and each learns from all that any of them found.
 
-    The explorers carry no state from one action to the next. The deal moves on by one environment every `_ROUNDS_A_DEAL`
-    rounds, so that all get to act where there are fewer environments than explorers.
+    The explorers carry no state from one action to the next. Now and then the deal moves on by one environment,
+    so that all get to act where there are fewer environments than explorers.
     """
 
     rounds: Tensor

@@ -29,6 +29,18 @@ class LatentDataset(NamedTuple):
     spread: float
     """The ensemble's mean disagreement on these transitions."""
 
+    action: Tensor
+    """[N, A], the action itself."""
+    embedding: Tensor
+    """[N, E], of the observation that it led to."""
+    firsts: Tensor
+    """The first state of every episode."""
+
+    def before(self, rows: Tensor) -> Tensor:
+        """The states that these rows' actions were taken from."""
+        is_first = (rows == 0) | (self.episode[rows - 1] != self.episode[rows])
+        return torch.where(is_first[..., None], self.firsts[self.episode[rows]], self.latent[rows - 1])
+
     def offsets(self, may_end: Sequence[bool]) -> Tensor:
         """What terminating is worth for ever, [M, 1]: nothing, or for a reward that may not gain by it, the worst seen.
 
@@ -45,23 +57,24 @@ class LatentDataset(NamedTuple):
         return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
 
 
+@torch.no_grad()
 def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray]) -> LatentDataset:
     """`labels` holds each episode's rewards, [T, M]."""
     lengths, device = torch.tensor([len(label) for label in labels]), model.device
-    rows = int(lengths.sum())
-    latent, terminal = torch.empty(rows, model.latent_size, device=device), torch.zeros(rows, device=device)
-    starts, spreads, end = [], [], 0
+    count, sizes = int(lengths.sum()), (model.latent_size, model.action_size, model.embedding_size)
+    latent, action, embedding = (torch.empty(count, size, device=device) for size in sizes)
+    terminal, firsts, natural, spreads, end = torch.zeros(count, device=device), [], [], [], 0
     for group in _groups(episodes):
-        for episode, states in zip(group, model.encode_many(group), strict=True):
-            latent[end : end + len(episode)] = states[1:]
-            end += len(episode)
-            terminal[end - 1] = episode.terminated
-            if not episode.restored:
-                starts.append(states[0].clone())
+        for episode, (states, embeddings) in zip(group, model.encode_many(group), strict=True):
+            rows, end = slice(end, end + len(episode)), end + len(episode)
+            latent[rows], embedding[rows] = states[1:], embeddings[1:]
+            action[rows], terminal[end - 1] = torch.as_tensor(episode.unit_actions), episode.terminated
+            firsts.append(states[0].clone())
+            natural.append(not episode.restored)
             spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
     rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
-    numbers = torch.repeat_interleave(lengths).to(device)
-    return LatentDataset(latent, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item())
+    numbers, first, spread = torch.repeat_interleave(lengths).to(device), torch.stack(firsts), torch.cat(spreads).mean()
+    return LatentDataset(latent, rewards, terminal, numbers, first[natural], spread.item(), action, embedding, first)
 
 
 def sample_indices(cumulative: Tensor, count: int) -> Tensor:

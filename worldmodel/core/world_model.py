@@ -54,6 +54,7 @@ class WorldModel(nn.Module):
         units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
         embedding, action_size = 2 * stochastic, spaces.action_size
         self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
+        self.embedding_size = embedding
         self.normaliser = Normaliser(spaces)
         self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding)
         self.dynamics: Dynamics = RSSM(
@@ -91,17 +92,19 @@ class WorldModel(nn.Module):
 
     def encode(self, episode: Episode) -> Tensor:
         """An episode's latent states, [T + 1, F]."""
-        return self.encode_many([episode])[0]
+        return self.encode_many([episode])[0][0]
 
     @torch.no_grad()
-    def encode_many(self, episodes: Sequence[Episode]) -> list[Tensor]:
+    def encode_many(self, episodes: Sequence[Episode]) -> list[tuple[Tensor, Tensor]]:
+        """Each episode's latent states [T + 1, F], and its observations' embeddings [T + 1, E]."""
         observations = pad_sequence([torch.as_tensor(episode.flat_observations) for episode in episodes])
         actions = pad_sequence([self._tensor(episode.unit_actions) for episode in episodes])
-        latents, first = [self.start(self._tensor(observations[0]))], actions.new_zeros(len(episodes))
-        for action, observation in zip(actions, observations[1:], strict=True):
-            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first))
-        padded = torch.stack(latents, 1)
-        return [states[: len(episode) + 1] for states, episode in zip(padded, episodes, strict=True)]
+        embeddings, first = [self.embed(self._tensor(each)) for each in observations], actions.new_zeros(len(episodes))
+        latents = [self.start(self._tensor(observations[0]))]
+        for action, embedding in zip(actions, embeddings[1:], strict=True):
+            latents.append(self.dynamics.observe(latents[-1], action, embedding, first)[0])
+        padded = zip(torch.stack(latents, 1), torch.stack(embeddings, 1), episodes, strict=True)
+        return [(states[: len(episode) + 1], seen[: len(episode) + 1]) for states, seen, episode in padded]
 
     def imagine(self, latent: Tensor, actions: Tensor | np.ndarray) -> Tensor:
         """The most likely states [H, ..., F] that `actions` [H, ..., A] lead to from `latent` [..., F]."""
