@@ -14,6 +14,8 @@ from worldmodel.core.nn.soap import Soap
 from worldmodel.core.world_model import WorldModel
 
 _LEARNING_RATE = 2e-3
+_GAIN = 2
+"""About the size of the gaps, so that the network's own outputs are of unit scale."""
 
 
 def value_gap(
@@ -38,7 +40,7 @@ class CorrectedReward(TaskReward):
         self, model: WorldModel, head: RewardHead, units: int, members: int = 1, context_size: int = 0
     ) -> None:
         super().__init__(head)
-        self._observe, self._imagine = model.dynamics.observe, model.dynamics.imagine_step
+        self._imagine = model.dynamics.imagine_step
         self._continues, self._noise_size = model.continues, model.dynamics.noise_size
         inputs = model.latent_size + model.action_size + context_size
         self.gap = MLP(inputs, units, 2, 1, members, output_gain=0).to(model.device)
@@ -47,32 +49,26 @@ class CorrectedReward(TaskReward):
 
     def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
         inputs = with_context(torch.cat([imagined.state, imagined.action], -1), context)
-        return super().score(imagined, context) + self._frozen(inputs).squeeze(-1)
+        return super().score(imagined, context) + _GAIN * self._frozen(inputs).squeeze(-1)
 
     def fit(
-        self,
-        latent: Tensor,
-        action: Tensor,
-        next_embedding: Tensor,
-        reward: Tensor,
-        terminal: Tensor,
-        value: Callable[[Tensor], Tensor],
-        discount: float,
+        self, real: Transitions, reward: Tensor, terminal: Tensor, value: Callable[[Tensor], Tensor], discount: float
     ) -> Tensor:
-        """One step on real transitions [M, N, ...], with rewards in the user's units. Returns each member's loss."""
+        """One step on real transitions [M, N, ...], with rewards in the user's units. Returns each member's loss.
+
+        Their states must be sampled as imagined ones are: what is learned on the modes does not carry over.
+        """
         with torch.no_grad():
-            # Both next states are drawn, as imagined ones are, and with the same noise, which then mostly cancels.
-            noise = torch.randn(*reward.shape, self._noise_size, device=latent.device)
-            real = self._observe(latent, action, next_embedding, torch.zeros_like(terminal), noise)[0]
-            imagined = self._imagine(latent, action, noise)
+            noise = torch.randn(*reward.shape, self._noise_size, device=reward.device)
+            imagined = self._imagine(real.state, real.action, noise)
             target = value_gap(
                 self.head.normalised(reward),
-                (1 - terminal) * value(real),
+                (1 - terminal) * value(real.next_state),
                 self.head.forward(imagined),
                 self._continues(imagined) * value(imagined),
                 discount,
             )
-        error: Tensor = self.gap(torch.cat([latent, action], -1)).squeeze(-1) - target
-        loss = error.square().mean(1)
+        error: Tensor = _GAIN * self.gap(torch.cat([real.state, real.action], -1)).squeeze(-1) - target
+        loss = (error / _GAIN).square().mean(1)
         self.optimiser.minimise(loss.sum())
         return loss.detach()

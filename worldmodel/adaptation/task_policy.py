@@ -58,14 +58,15 @@ class TaskPolicy(nn.Module):
 
             def update() -> Metrics:
                 rows = sample_indices(cumulative, self.settings.actor.starts)
-                metrics = self.policy.improve(dataset.latent[rows], dataset.terminal[rows])
+                metrics = self.policy.improve(dataset.sampled[rows], dataset.terminal[rows])
                 if isinstance(stream, CorrectedReward):
                     # The action that followed each sampled state. Sampling by its own reward would favour lucky steps.
                     rows = (sample_indices(cumulative, self.settings.reward_batch) + 1) % len(dataset.latent)
-                    steps = dataset.before(rows), dataset.action[rows], dataset.embedding[rows]
                     outcome = dataset.rewards.gather(1, rows), dataset.terminal[rows]
                     discount = self.settings.actor.discount
-                    metrics["correction/loss"] = stream.fit(*steps, *outcome, self.policy.value, discount)
+                    metrics["correction/loss"] = stream.fit(
+                        dataset.transitions(rows), *outcome, self.policy.value, discount
+                    )
                 return metrics
 
             return update

@@ -54,7 +54,6 @@ class WorldModel(nn.Module):
         units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
         embedding, action_size = 2 * stochastic, spaces.action_size
         self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
-        self.embedding_size = embedding
         self.normaliser = Normaliser(spaces)
         self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding)
         self.dynamics: Dynamics = RSSM(
@@ -80,9 +79,11 @@ class WorldModel(nn.Module):
         """The probability that the episode has not terminated in this state."""
         return torch.sigmoid(self.continuation(latent).squeeze(-1))
 
-    def perceive(self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor) -> Tensor:
-        """The most likely latent state after `action` led from `latent` to `observation`."""
-        return self.dynamics.observe(latent, action, self.embed(observation), first)[0]
+    def perceive(
+        self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor, noise: Tensor | None = None
+    ) -> Tensor:
+        """The latent state after `action` led from `latent` to `observation`. With no `noise`, the most likely one."""
+        return self.dynamics.observe(latent, action, self.embed(observation), first, noise)[0]
 
     def start(self, observation: Tensor) -> Tensor:
         """The latent states [N, F] of episodes' first observations [N, O]."""
@@ -92,19 +93,21 @@ class WorldModel(nn.Module):
 
     def encode(self, episode: Episode) -> Tensor:
         """An episode's latent states, [T + 1, F]."""
-        return self.encode_many([episode])[0][0]
+        return self.encode_many([episode])[0]
 
     @torch.no_grad()
-    def encode_many(self, episodes: Sequence[Episode]) -> list[tuple[Tensor, Tensor]]:
-        """Each episode's latent states [T + 1, F], and its observations' embeddings [T + 1, E]."""
+    def encode_many(self, episodes: Sequence[Episode], random: torch.Generator | None = None) -> list[Tensor]:
+        """The most likely states, or with a `random` generator, states that are sampled as imagined ones are."""
         observations = pad_sequence([torch.as_tensor(episode.flat_observations) for episode in episodes])
         actions = pad_sequence([self._tensor(episode.unit_actions) for episode in episodes])
-        embeddings, first = [self.embed(self._tensor(each)) for each in observations], actions.new_zeros(len(episodes))
-        latents = [self.start(self._tensor(observations[0]))]
-        for action, embedding in zip(actions, embeddings[1:], strict=True):
-            latents.append(self.dynamics.observe(latents[-1], action, embedding, first)[0])
-        padded = zip(torch.stack(latents, 1), torch.stack(embeddings, 1), episodes, strict=True)
-        return [(states[: len(episode) + 1], seen[: len(episode) + 1]) for states, seen, episode in padded]
+        latents, first = [self.start(self._tensor(observations[0]))], actions.new_zeros(len(episodes))
+        for action, observation in zip(actions, observations[1:], strict=True):
+            noise = (
+                self._tensor(torch.randn(len(first), self.dynamics.noise_size, generator=random)) if random else None
+            )
+            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first, noise))
+        padded = torch.stack(latents, 1)
+        return [states[: len(episode) + 1] for states, episode in zip(padded, episodes, strict=True)]
 
     def imagine(self, latent: Tensor, actions: Tensor | np.ndarray) -> Tensor:
         """The most likely states [H, ..., F] that `actions` [H, ..., A] lead to from `latent` [..., F]."""
