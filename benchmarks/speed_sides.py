@@ -93,7 +93,7 @@ def ours(config, stopwatch, with_task):
 
         def beside_task(self, explore):
             # One step of the reward head, then one of the task's actor and critic.
-            return lambda encoded, turn: self.task.policy.learn(encoded) | explore(encoded, turn)
+            return lambda encoded: self.task.policy.learn(encoded) | explore(encoded)
 
         def learn(self):
             if self.updates == 1:

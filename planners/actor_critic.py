@@ -13,7 +13,7 @@ from planners.base import Planner
 from planners.objectives.base import Transitions
 from planners.returns import lambda_returns, survival
 from planners.reward_streams import RewardStream, named_metrics
-from worldmodel.core.config_types import Discount, Fraction, Number, Positive, Size, Weight
+from worldmodel.core.config_types import Discount, Fraction, Number, Positive, Size
 from worldmodel.core.model_learner import EncodedBatch, Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -44,8 +44,6 @@ class ActorSettings:
     """The optimiser of the actor and the critics."""
     learning_rate: Positive = 2e-3
     """The learning rate of the actor and the critics."""
-    weight_decay: Weight = 0.0
-    """Their decoupled weight decay."""
 
     def product_size(self, members: int = 1) -> int:
         return members * self.starts * self.units**2
@@ -90,13 +88,7 @@ class ActorCritic(Planner):
         self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = target_copy(self.critics)
         self.actor_optimiser, self.critic_optimiser = (
-            Soap(
-                each.parameters(),
-                settings.learning_rate,
-                clip=1,
-                weight_decay=settings.weight_decay,
-                kind=settings.optimiser,
-            )
+            Soap(each.parameters(), settings.learning_rate, clip=1, kind=settings.optimiser)
             for each in (self.actor, self.critics)
         )
         self.register_buffer("log_temperature", torch.full((members, 2), math.log(1e-2), device=model.device))
@@ -110,9 +102,6 @@ class ActorCritic(Planner):
         noise = torch.randn(len(latent), self.action_size, device=latent.device)
         return self.actor.sample(inputs, noise, mask).action, state
 
-    def reward(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
-        return torch.stack([stream.weight * stream.score(imagined, context) for stream in self._streams]).sum(0)
-
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
         inputs, critics = with_context(latent, context), zip(self._streams, self.slow_critics, strict=True)
         return torch.stack([stream.weight * critic(inputs).squeeze(-1) for stream, critic in critics]).sum(0)
@@ -121,7 +110,7 @@ class ActorCritic(Planner):
         for stream in self._streams:
             stream.watch(fresh, first, latent)
 
-    def learn(self, encoded: EncodedBatch, turn: int = 0) -> Metrics:
+    def learn(self, encoded: EncodedBatch) -> Metrics:
         metrics = named_metrics({stream.name: stream.learn(encoded) for stream in self._streams})
         latent, terminal = encoded.latent.flatten(0, 1), encoded.batch.terminal.flatten()
         chosen = torch.randint(len(latent), (self.members, self.settings.starts), device=latent.device)

@@ -16,8 +16,6 @@ class Planner(nn.Module, ABC):
 
     capturable = True
     """Whether `learn` keeps to the rules of a CUDA graph."""
-    turns = 1
-    """Updates go round this many turns, each with work of its own, and each is a graph of its own."""
 
     def __init__(self, action_size: int) -> None:
         super().__init__()
@@ -43,7 +41,7 @@ class Planner(nn.Module, ABC):
         `first` [N] marks an episode's first transition, and `latent` [N, F] is the state that the agent acted from.
         """
 
-    def learn(self, encoded: EncodedBatch, turn: int = 0) -> Metrics:
+    def learn(self, encoded: EncodedBatch) -> Metrics:
         return {}
 
 

@@ -10,7 +10,6 @@ from planners.objectives.base import Objective, Sizes
 from planners.objectives.bonus import Bonus, ObjectiveSettings
 from planners.objectives.disagreement import Disagreement, DisagreementSettings
 from planners.objectives.features import Features
-from planners.objectives.rnd import Rnd, RndSettings
 from planners.random_actions import StickyRandomActions
 from planners.reward_head import RewardHead
 from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward
@@ -32,7 +31,7 @@ class ObjectivesSettings:
     pseudo_count: ObjectiveSettings = ObjectiveSettings()
     icm: ObjectiveSettings = ObjectiveSettings()
     prediction_error: ObjectiveSettings = ObjectiveSettings()
-    rnd: RndSettings = RndSettings()
+    rnd: ObjectiveSettings = ObjectiveSettings()
     reachability: ObjectiveSettings = ObjectiveSettings()
     learning_progress: ObjectiveSettings = ObjectiveSettings()
     own: ObjectiveSettings = ObjectiveSettings()
@@ -69,9 +68,7 @@ def _stream(name: str, kind: type[Objective], config: ImaginationConfig, model: 
     features = None if kind.reads == "latent" else Features(config.spaces).to(model.device)
     head = RewardHead(model, config.actor.units) if features or kind.episodic else None
     sizes = features.sizes if features else Sizes(model.latent_size, model.action_size)
-    objective = (
-        Disagreement(model, settings) if kind is Disagreement else Rnd(sizes, settings) if kind is Rnd else kind(sizes)
-    )
+    objective = Disagreement(model, settings) if kind is Disagreement else kind(sizes)
     bonus = Bonus(objective, model.device, settings, config.bonus_weight)
     return IntrinsicReward(_metric_name(name), model, bonus, features, head)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from planners.actor_critic import ActorCritic
 from planners.base import Planner
-from planners.objectives.base import Transitions
+from planners.reward_head import RewardHead
 from worldmodel.core.config_types import Length, Positive, Size
 from worldmodel.core.world_model import WorldModel
 
@@ -35,9 +35,9 @@ class Mpc(Planner):
     The state is the rest of the last plan, which warm-starts the next.
     """
 
-    def __init__(self, model: WorldModel, policy: ActorCritic, settings: MpcSettings) -> None:
+    def __init__(self, model: WorldModel, reward: RewardHead, policy: ActorCritic, settings: MpcSettings) -> None:
         super().__init__(model.action_size)
-        self._model, self._policy, self._settings = model, policy, settings
+        self._model, self._reward, self._policy, self._settings = model, reward, policy, settings
 
     def initial_state(self, latent: Tensor) -> Tensor:
         return latent.new_zeros(len(latent), self._settings.horizon, self._model.action_size)
@@ -66,9 +66,8 @@ class Mpc(Planner):
         for correction in rearrange(corrections, "s n h a -> h (s n) a"):
             proposed = self._policy.act(latent, correction, False, mask, context)[0]
             action = self._model.actions.nearest(proposed + correction, mask)
-            step = Transitions(latent, action, self._model.dynamics.imagine_step(latent, action))
-            latent, mask = step.next_state, None  # later masks are not known
-            total += weight * (1 - discount) * self._policy.reward(step, context)
+            latent, mask = self._model.dynamics.imagine_step(latent, action), None  # later masks are not known
+            total += weight * (1 - discount) * self._reward(latent, context)
             weight *= discount * self._model.continues(latent)
             applied.append(action - proposed)
         total += weight * self._policy.value(latent, context)

@@ -35,7 +35,7 @@ class StickyRandomActions(Planner):
     def __init__(self, planner: Planner, actions: ActionLayout, longest_hold: int) -> None:
         super().__init__(actions.size)
         self.planner, self.actions, self.capturable = planner, actions, planner.capturable
-        self._longest_hold, self.turns = longest_hold, planner.turns
+        self._longest_hold = longest_hold
 
     def initial_state(self, latent: Tensor) -> Tensor:
         return torch.cat([latent.new_zeros(len(latent), 2, self.action_size), self.planner.initial_state(latent)], 1)
@@ -61,5 +61,5 @@ class StickyRandomActions(Planner):
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         self.planner.watch(fresh, first, latent)
 
-    def learn(self, encoded: EncodedBatch, turn: int = 0) -> Metrics:
-        return self.planner.learn(encoded, turn)
+    def learn(self, encoded: EncodedBatch) -> Metrics:
+        return self.planner.learn(encoded)

@@ -97,13 +97,6 @@ def _q_learner(learner: Learner, **settings: Any) -> ExplorerSpec:
 # A frontier's value must reach the start quickly, and there stand clear of the errors that a high discount compounds.
 _BOOTSTRAPPED = {"heads": 10, "epsilon": 0, "learning_rate": 4e-3, "discount": 0.96}
 
-_FOR_CONTACTS = {
-    "objectives.rnd.clip": 2,
-    "train.weight_decay": 0.1,
-    "actor.weight_decay": 0.1,
-    "adapt.correction": True,
-}
-
 _PUBLISHED_ACTOR = {"horizon": 15, "discount": 0.99, "td_lambda": 0.95, "entropy": None, "optimiser": "adam"}
 _AS_PUBLISHED = {
     "objectives.disagreement": {"measure": "variance", "noise_power": 0},
@@ -123,7 +116,6 @@ EXPLORERS: dict[str, ExplorerSpec] = {
         prefers_model=True,
         shareable=True,
     ),
-    "disagreement-rnd": in_imagination({"disagreement": Disagreement}, {"rnd": Rnd}, defaults=_FOR_CONTACTS),
     "plan2explore": in_imagination({"disagreement": Disagreement}, shareable=True, defaults=_AS_PUBLISHED),
     "random": ExplorerSpec(
         lambda _, model: RandomPolicy(model),

@@ -7,17 +7,18 @@ from torch import Tensor, nn
 
 from planners.base import Planner
 from planners.objectives.base import Transitions
+from planners.reward_streams import named_metrics
 from worldmodel.core.model_learner import EncodedBatch, Metrics
 from worldmodel.core.world_model import WorldModel
 
-_ROUNDS_A_DEAL = 500
+_TURN = 500
 
 
 class SharedEnvironments(Planner):
     """The environments are dealt out to the explorers, and each learns from all that any of them found.
 
-    The explorers carry no state from one action to the next. Now and then the deal moves on by one environment,
-    so that all get to act where there are fewer environments than explorers.
+    The explorers carry no state from one action to the next. The deal moves on by one environment every `_TURN`
+    rounds, so that all get to act where there are fewer environments than explorers.
     """
 
     rounds: Tensor
@@ -25,7 +26,6 @@ class SharedEnvironments(Planner):
     def __init__(self, explorers: Mapping[str, Planner], model: WorldModel) -> None:
         super().__init__(model.action_size)
         self.explorers, self._explorers = nn.ModuleList(explorers.values()), dict(explorers)
-        self.turns = len(explorers)
         self.capturable = all(each.capturable for each in explorers.values())
         self.register_buffer("rounds", torch.zeros((), dtype=torch.long, device=model.device))
 
@@ -34,15 +34,12 @@ class SharedEnvironments(Planner):
     ) -> tuple[Tensor, Tensor]:
         actions = torch.stack([each.act(latent, state, explore, mask, context)[0] for each in self._explorers.values()])
         rows = torch.arange(len(latent), device=latent.device)
-        return actions[(rows + self.rounds // _ROUNDS_A_DEAL) % len(actions), rows], state
+        return actions[(rows + self.rounds // _TURN) % len(actions), rows], state
 
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         self.rounds += 1
         for explorer in self._explorers.values():
             explorer.watch(fresh, first, latent)
 
-    def learn(self, encoded: EncodedBatch, turn: int = 0) -> Metrics:
-        """One explorer learns in each update, so several cost no more than one. The first also has the plain names."""
-        name, explorer = list(self._explorers.items())[turn]
-        metrics = explorer.learn(encoded)
-        return {f"{name}/{key}": value for key, value in metrics.items()} | ({} if turn else metrics)
+    def learn(self, encoded: EncodedBatch) -> Metrics:
+        return named_metrics({name: explorer.learn(encoded) for name, explorer in self._explorers.items()})

@@ -71,8 +71,7 @@ def trace(function):
     ],
 )
 def test_the_whole_update_traces_as_one_graph_with_no_host_reads(settings):
-    module = exploration(**settings)
-    operations = trace(lambda: module.update(module.explorer.turns - 1))
+    operations = trace(exploration(**settings).update)
     assert {"aten.randint.default", "aten._fused_adam_.tensor_lr", "aten._foreach_lerp_.Scalar"} <= operations
     assert not [name for name in operations if "local_scalar" in name or "nonzero" in name or "lift_fresh" in name]
 
@@ -150,9 +149,9 @@ def test_a_captured_update_equals_an_eager_one():
     for captured in (True, False):
         with compute_context(ComputeSettings(**EAGER | {"device": "cuda"}), seed=0):
             module = exploration("cuda")
-            assert isinstance(module._updates[0], CudaGraph)
+            assert isinstance(module._captured_update, CudaGraph)
             if not captured:
-                module._updates = [module.update]
+                module._captured_update = module.update
             start = weights(module)
             for _ in range(8):
                 module.learn()

@@ -53,7 +53,7 @@ def crash():
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("dmc/reacher", {"explorer": "disagreement-rnd"}),
+        ("dmc/reacher", {"explorer": "disagreement,rnd"}),
         ("dmc/cartpole", {"explorer": "simhash", "noise": 2, "action_repeat": 2}),
         ("tv-maze-noise", {"explorer": "reachability"}),
         ("chain-9", {"explorer": "noisy-nets"}),

@@ -15,7 +15,7 @@ from planners.objectives.features import Features
 from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.reachability import Reachability
-from planners.objectives.rnd import Rnd, RndSettings
+from planners.objectives.rnd import Rnd
 from tasks.spaces.observations import Spaces
 
 
@@ -169,8 +169,3 @@ def test_features_keep_their_scale_once_settled_and_make_pictures_small():
     features.track(0 * image)
     assert settled.shape == (1, 256)
     assert torch.equal(features(image), settled)
-
-
-def test_rnd_finds_nothing_new_beyond_its_clip():
-    scores = Rnd(Sizes(1, 1), RndSettings(clip=2)).score(arriving([[1], [2], [9]]))
-    assert scores[0] != scores[1] == scores[2]

@@ -18,7 +18,7 @@ from tests.learners import exploration
 from worldmodel.runs.checkpoints import read_tensors
 
 pytestmark = pytest.mark.usefixtures("untracked")
-SHORT = {"preset": "tiny", "steps": 2400, "collect": {"envs": 8, "actions_per_update": 16}}
+BRIEF = {"preset": "tiny", "steps": 2400, "collect": {"envs": 8, "actions_per_update": 16}}
 
 
 class Left(wm.Objective):
@@ -56,7 +56,7 @@ def test_each_bonus_reaches_the_actor_from_images(explorer, tmp_path):
 
 
 def test_ones_own_objective_steers_the_explorer(tmp_path):
-    run = wm.explore(Slider, out=tmp_path / "run", explorer=Left, **SHORT)
+    run = wm.explore(Slider, out=tmp_path / "run", explorer=Left, **BRIEF)
     assert np.mean([episode.rewards.sum() for episode in run.episodes()][-16:]) < -10
     assert run.adapt("env").label == "zero-shot"
     with pytest.raises(wm.UserError, match="Name it again"):
@@ -64,7 +64,7 @@ def test_ones_own_objective_steers_the_explorer(tmp_path):
 
 
 def test_two_explorers_share_the_environments_and_each_has_its_metrics(tmp_path):
-    run = wm.explore(Slider, out=tmp_path / "run", explorer=[Left, Right], **SHORT)
+    run = wm.explore(Slider, out=tmp_path / "run", explorer=[Left, Right], **BRIEF)
     last = list(run.episodes())[-32:]
     assert np.mean([each.rewards.sum() for each in last if each.env_index % 2 == 0]) < -10
     assert np.mean([each.rewards.sum() for each in last if each.env_index % 2 == 1]) > 10
@@ -101,7 +101,7 @@ def test_a_latent_objective_watches_learns_and_runs_as_written(tmp_path):
         def score(self, transitions):
             return transitions.action[..., 0]
 
-    run = wm.explore(Slider, out=tmp_path / "run", explorer=Watcher, **SHORT)
+    run = wm.explore(Slider, out=tmp_path / "run", explorer=Watcher, **BRIEF)
     assert (len(seen), len(counts)) == (2400 // 8, run.info()["updates"])
     torch.testing.assert_close(seen[0].next_state, seen[1].state)
     assert seen[0].state.shape == (8, run.model.latent_size)
@@ -140,7 +140,7 @@ def test_one_policy_follows_its_context():
         head.fit(latent, -(batch.observation.flatten(0, 1)[:, 0] - goal[..., 0]).square(), goal)
         policy.improve(latent[:, :32], torch.zeros(1, 32), goal[:, :32])
     goals = torch.tensor([[-0.6], [0.6]])
-    for planner in (policy, Mpc(model, policy, MpcSettings())):
+    for planner in (policy, Mpc(model, head, policy, MpcSettings())):
         actions = planner.act(latent[0, :2], planner.initial_state(latent[0, :2]), False, context=goals)[0]
         torch.testing.assert_close(actions[:, :1], goals, atol=0.3, rtol=0)
 
@@ -166,7 +166,7 @@ def test_no_planner_chooses_a_masked_class():
     module = exploration(action_space=Discrete(2))
     model, latent = module.agent.model, torch.randn(64, 40)
     policy = module.explorer.planner
-    mpc = Mpc(model, policy, MpcSettings(deviation=3))
+    mpc = Mpc(model, RewardHead(model, 8), policy, MpcSettings(deviation=3))
     for planner in (module.explorer, policy, RandomPolicy(model), mpc):
         state = planner.initial_state(latent)
         for explore in (True, True, True, False):
@@ -176,7 +176,7 @@ def test_no_planner_chooses_a_masked_class():
 
 
 def test_plan2explore_as_published_has_none_of_our_departures_and_learns(tmp_path):
-    run = wm.explore(Slider, out=tmp_path / "run", explorer="plan2explore", **SHORT)
+    run = wm.explore(Slider, out=tmp_path / "run", explorer="plan2explore", **BRIEF)
     config = run.config
     assert (config.collect.longest_hold, config.train.prediction_weight, config.model.cell) == (0, 0, "gru")
     assert run.metrics()[-1]["model/reconstruction"] < 0.3 * run.metrics()[1]["model/reconstruction"]

@@ -79,7 +79,7 @@ class Adaptation:
             product_size = config.adapt.actor.product_size(len(self._rewards))
             device = stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
-            dataset = encode(self._model.to(device), self._explored(), self._labels, config.adapt.correction)
+            dataset = encode(self._model.to(device), self._explored(), self._labels)
             may_end = [request.may_end(reward) for reward in self._rewards]
             module = TaskModule(
                 self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into
@@ -176,7 +176,7 @@ class Adaptation:
             module.run(self._interruption)
             if module.gained():
                 model.to(self._model.device)  # Lightning leaves it on the CPU
-                return model, policy.state_dict(), few_shot.with_shots(model, task, list(store.read()), sample=False)
+                return model, policy.state_dict(), few_shot.with_shots(model, task, list(store.read()))
         reason = "its episodes showed no gain from fine-tuning" if len(store) > 1 else "one episode can show no gain"
         say(f"{reward.name}: {reason}, so the zero-shot policy is kept.")
         return None

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planners.objectives.base import Transitions
 from tasks.episodes import Episode
 from worldmodel.core.world_model import WorldModel
 
@@ -30,19 +29,6 @@ class LatentDataset(NamedTuple):
     spread: float
     """The ensemble's mean disagreement on these transitions."""
 
-    action: Tensor
-    """[N, A], the action itself."""
-    firsts: Tensor
-    """The first state of every episode."""
-    sampled: Tensor
-    """[N, F]: `latent` with the posterior's noise at every step, where that was asked for, and else `latent` itself."""
-
-    def transitions(self, rows: Tensor) -> Transitions:
-        """These rows' steps, between sampled states."""
-        is_first = (rows == 0) | (self.episode[rows - 1] != self.episode[rows])
-        before = torch.where(is_first[..., None], self.firsts[self.episode[rows]], self.sampled[rows - 1])
-        return Transitions(before, self.action[rows], self.sampled[rows])
-
     def offsets(self, may_end: Sequence[bool]) -> Tensor:
         """What terminating is worth for ever, [M, 1]: nothing, or for a reward that may not gain by it, the worst seen.
 
@@ -59,26 +45,23 @@ class LatentDataset(NamedTuple):
         return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
 
 
-def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray], sample: bool) -> LatentDataset:
+def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray]) -> LatentDataset:
     """`labels` holds each episode's rewards, [T, M]."""
     lengths, device = torch.tensor([len(label) for label in labels]), model.device
-    count, random = int(lengths.sum()), torch.Generator().manual_seed(0)  # the same again on resuming
-    latent, action = (torch.empty(count, size, device=device) for size in (model.latent_size, model.action_size))
-    sampled, terminal = torch.empty_like(latent) if sample else latent, torch.zeros(count, device=device)
-    firsts, natural, spreads, end = [], [], [], 0
+    rows = int(lengths.sum())
+    latent, terminal = torch.empty(rows, model.latent_size, device=device), torch.zeros(rows, device=device)
+    starts, spreads, end = [], [], 0
     for group in _groups(episodes):
-        likeliest = model.encode_many(group)
-        drawn = model.encode_many(group, random) if sample else likeliest
-        for episode, states, noisy in zip(group, likeliest, drawn, strict=True):
-            rows, end = slice(end, end + len(episode)), end + len(episode)
-            latent[rows], sampled[rows] = states[1:], noisy[1:]
-            action[rows], terminal[end - 1] = torch.as_tensor(episode.unit_actions), episode.terminated
-            firsts.append(states[0].clone())
-            natural.append(not episode.restored)
+        for episode, states in zip(group, model.encode_many(group), strict=True):
+            latent[end : end + len(episode)] = states[1:]
+            end += len(episode)
+            terminal[end - 1] = episode.terminated
+            if not episode.restored:
+                starts.append(states[0].clone())
             spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
     rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
-    numbers, first, spread = torch.repeat_interleave(lengths).to(device), torch.stack(firsts), torch.cat(spreads).mean()
-    return LatentDataset(latent, rewards, terminal, numbers, first[natural], spread.item(), action, first, sampled)
+    numbers = torch.repeat_interleave(lengths).to(device)
+    return LatentDataset(latent, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item())
 
 
 def sample_indices(cumulative: Tensor, count: int) -> Tensor:

@@ -109,15 +109,14 @@ class FewShotModule(PhasedModule):
 
     def _weighted(self, seen: int) -> tuple[LatentDataset, torch.Tensor]:
         if not self._encoded or self._encoded[0] != seen:
-            shots = list(islice(self._store.read(), seen))
-            self._encoded = seen, with_shots(self.model, self._task, shots, self._config.adapt.correction)
+            self._encoded = seen, with_shots(self.model, self._task, list(islice(self._store.read(), seen)))
         dataset = self._encoded[1]
         is_new, old = dataset.episode >= len(self._task.labels), dataset.weights(self._config.adapt.rewarded_starts)
         return dataset, old * (1 - _NEW_SHARE) + is_new / is_new.sum() * _NEW_SHARE
 
 
-def with_shots(model: WorldModel, task: Task, shots: list[Episode], sample: bool) -> LatentDataset:
-    return encode(model, chain(task.explored(), shots), [*task.labels, *map(task.label, shots)], sample)
+def with_shots(model: WorldModel, task: Task, shots: list[Episode]) -> LatentDataset:
+    return encode(model, chain(task.explored(), shots), [*task.labels, *map(task.label, shots)])
 
 
 def _mixed_batch(old: ReplayBuffer, new: ReplayBuffer, config: Config) -> Batch:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from planners.actor_critic import ActorCritic
-from planners.correction import CorrectedReward
 from planners.reward_head import RewardHead
 from planners.reward_streams import TaskReward
 from worldmodel.adaptation.dataset import LatentDataset, sample_indices
@@ -25,10 +24,7 @@ class TaskPolicy(nn.Module):
     def __init__(self, model: WorldModel, settings: AdaptSettings, members: int = 1) -> None:
         super().__init__()
         self.settings = settings
-        head = RewardHead(model, settings.actor.units, members)
-        self._streams = [
-            CorrectedReward(model, head, settings.actor.units, members) if settings.correction else TaskReward(head)
-        ]
+        self._streams = [TaskReward(RewardHead(model, settings.actor.units, members))]
         self.policy = ActorCritic(model, self._streams, settings.actor, members)
 
     @property
@@ -58,21 +54,11 @@ class TaskPolicy(nn.Module):
 
             def update() -> Metrics:
                 rows = sample_indices(cumulative, self.settings.actor.starts)
-                metrics = self.policy.improve(dataset.sampled[rows], dataset.terminal[rows])
-                if isinstance(stream, CorrectedReward):
-                    # The action that followed each sampled state. Sampling by its own reward would favour lucky steps.
-                    rows = (sample_indices(cumulative, self.settings.reward_batch) + 1) % len(dataset.latent)
-                    outcome = dataset.rewards.gather(1, rows), dataset.terminal[rows]
-                    discount = self.settings.actor.discount
-                    metrics["correction/loss"] = stream.fit(
-                        dataset.transitions(rows), *outcome, self.policy.value, discount
-                    )
-                return metrics
+                return self.policy.improve(dataset.latent[rows], dataset.terminal[rows])
 
             return update
 
-        stream, optimisers = self._streams[0], [self.policy.actor_optimiser, self.policy.critic_optimiser]
-        optimisers += [stream.optimiser] if isinstance(stream, CorrectedReward) else []
+        optimisers = [self.policy.actor_optimiser, self.policy.critic_optimiser]
         return Phase("Training the policy", updates, prepare, optimisers)
 
     @torch.no_grad()

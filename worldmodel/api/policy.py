@@ -205,7 +205,7 @@ class Policy:
         task = self._task_policy(model)
         if self.planner == "mpc":
             settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
-            return Agent(model, Mpc(model, task.policy, settings))
+            return Agent(model, Mpc(model, task.reward, task.policy, settings))
         return Agent(model, task.policy)
 
     def _task_policy(self, model: WorldModel) -> TaskPolicy:

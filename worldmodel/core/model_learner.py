@@ -34,8 +34,6 @@ class LearnerSettings:
     """The world model's learning rate."""
     ensemble_learning_rate: Positive = 2e-3
     """The ensemble's learning rate."""
-    weight_decay: Weight = 0.0
-    """Decoupled weight decay for both. Weights that grow without it leave a layer-normalised network slow to change."""
     reconstruction_weight: Weight = 3.0
     """The weight on the error of decoding the posterior."""
     prediction_weight: Weight = 10.0
@@ -77,15 +75,9 @@ class ModelLearner(nn.Module):
         self._sizes = segment_sizes(spaces)
         self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)
-        self.optimiser = Soap(
-            own, settings.learning_rate, clip=100, weight_decay=settings.weight_decay, kind=settings.optimiser
-        )
+        self.optimiser = Soap(own, settings.learning_rate, clip=100, kind=settings.optimiser)
         self.ensemble_optimiser = Soap(
-            model.ensemble.parameters(),
-            settings.ensemble_learning_rate,
-            clip=1,
-            weight_decay=settings.weight_decay,
-            kind=settings.optimiser,
+            model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1, kind=settings.optimiser
         )
 
     def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:

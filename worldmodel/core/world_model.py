@@ -79,11 +79,9 @@ class WorldModel(nn.Module):
         """The probability that the episode has not terminated in this state."""
         return torch.sigmoid(self.continuation(latent).squeeze(-1))
 
-    def perceive(
-        self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor, noise: Tensor | None = None
-    ) -> Tensor:
-        """The latent state after `action` led from `latent` to `observation`. With no `noise`, the most likely one."""
-        return self.dynamics.observe(latent, action, self.embed(observation), first, noise)[0]
+    def perceive(self, latent: Tensor, action: Tensor, observation: Tensor, first: Tensor) -> Tensor:
+        """The most likely latent state after `action` led from `latent` to `observation`."""
+        return self.dynamics.observe(latent, action, self.embed(observation), first)[0]
 
     def start(self, observation: Tensor) -> Tensor:
         """The latent states [N, F] of episodes' first observations [N, O]."""
@@ -96,16 +94,12 @@ class WorldModel(nn.Module):
         return self.encode_many([episode])[0]
 
     @torch.no_grad()
-    def encode_many(self, episodes: Sequence[Episode], random: torch.Generator | None = None) -> list[Tensor]:
-        """The most likely states, or with a `random` generator, states that are sampled as imagined ones are."""
+    def encode_many(self, episodes: Sequence[Episode]) -> list[Tensor]:
         observations = pad_sequence([torch.as_tensor(episode.flat_observations) for episode in episodes])
         actions = pad_sequence([self._tensor(episode.unit_actions) for episode in episodes])
         latents, first = [self.start(self._tensor(observations[0]))], actions.new_zeros(len(episodes))
         for action, observation in zip(actions, observations[1:], strict=True):
-            noise = (
-                self._tensor(torch.randn(len(first), self.dynamics.noise_size, generator=random)) if random else None
-            )
-            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first, noise))
+            latents.append(self.perceive(latents[-1], action, self._tensor(observation), first))
         padded = torch.stack(latents, 1)
         return [states[: len(episode) + 1] for states, episode in zip(padded, episodes, strict=True)]
 

@@ -1,9 +1,7 @@
 """Plan2Explore, as a LightningModule."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,28 +35,30 @@ class Plan2Explore(ExplorerModule):
         self.replay = ReplayBuffer(
             config.replay_rows(spec.spaces), spec.spaces, device, spec.folder.path if spec.spill else None
         )
-        capturable = self.explorer.capturable and not spec.spill and dist.world_size == 1
-        self._updates = [
-            CudaGraph(partial(self.update, turn), device, capturable) for turn in range(self.explorer.turns)
-        ]
+        self._captured_update = CudaGraph(
+            self.update, device, self.explorer.capturable and not spec.spill and dist.world_size == 1
+        )
         for optimiser in optimisers_of(self).values():
             optimiser.dist = dist
         self._totals: Metrics = {}
-        self._summed: Counter[str] = Counter()
+        self._summed = 0
 
-    def update(self, turn: int = 0) -> Metrics:
+    def update(self) -> Metrics:
         """The whole method. On a GPU this is one CUDA graph."""
         batch = self.replay.sample(self.config.train.batch, self.config.train.length)
         encoded, metrics = self.learner.learn_model(batch)  # reconstruction, prediction, continuation, KL
         metrics |= self.learner.learn_ensemble(encoded)  # one-step predictors of the next embedding
-        metrics |= self.explorer.learn(encoded, turn)  # seek their disagreement, in imagination
+        metrics |= self.explorer.learn(encoded)  # seek their disagreement, in imagination
         self.learner.update_average()
         return metrics
 
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
-        learning = episode_log.steps >= settings.prefill
-        due = int(episode_log.actions / self.dist.world_size / settings.actions_per_update) if learning else 0
+        due = (
+            int(episode_log.actions / self.dist.world_size / settings.actions_per_update)
+            if episode_log.steps >= settings.prefill
+            else 0
+        )
         with self.timed("acting"):
             self.collector.start_round()
         with self.timed("learning"):
@@ -69,9 +69,9 @@ class Plan2Explore(ExplorerModule):
 
     def learn(self) -> None:
         """One update, and the bookkeeping that a graph cannot hold."""
-        for name, value in self._updates[self.updates % len(self._updates)]().items():
+        for name, value in self._captured_update().items():
             self._totals[name] = self._totals.get(name, 0) + value
-            self._summed[name] += 1
+        self._summed += 1
         self.updates += 1
         if self.dist.world_size > 1:  # normalisers and temperatures, which no gradient moves
             buffers = [buffer for buffer in self.buffers() if buffer.is_floating_point()]
@@ -98,6 +98,6 @@ class Plan2Explore(ExplorerModule):
 
     def take_metrics(self) -> dict[str, float]:
         """The means since the last call. Only here are they read from the device."""
-        means = {name: total.item() / self._summed[name] for name, total in self._totals.items()}
-        self._totals, self._summed = {}, Counter()
+        means = {name: total.item() / self._summed for name, total in self._totals.items()}
+        self._totals, self._summed = {}, 0
         return means

@@ -60,8 +60,6 @@ class AdaptSettings:
     """Updates of the policy. With 0, only MPC can act."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
-    correction: bool = False
-    """Whether imagined rewards are corrected by how far the model's steps differ in value from the real ones."""
     actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
