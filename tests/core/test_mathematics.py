@@ -160,15 +160,6 @@ def test_soap_goes_on_from_its_state_dict_as_it_would_have():
     assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
 
 
-def test_weight_decay_shrinks_matrices_and_spares_biases():
-    layer = Linear(2, 2)
-    for parameter in layer.parameters():
-        torch.nn.init.ones_(parameter)
-    Soap(layer.parameters(), 0.1, clip=1, weight_decay=0.5).minimise(0 * layer(torch.ones(1, 2)).sum())
-    assert_close(layer.weight.detach(), torch.full((1, 2, 2), 0.95))
-    assert layer.bias.tolist() == [[1, 1]]
-
-
 def test_the_kl_pulls_less_in_small_observations():
     assert [kl_scale(features) for features in (2, 12, 24, 90)] == [0.05, 0.25, 1, 1]
 

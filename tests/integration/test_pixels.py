@@ -38,7 +38,7 @@ def test_a_replay_on_disk_changes_nothing(tmp_path, monkeypatch, capfd):
     from worldmodel.exploration import preflight
 
     runs = [wm.explore(Dot, out=tmp_path / "memory", **BRIEFLY)]
-    monkeypatch.setattr(preflight, "_free_memory", lambda: 1.5e9)
+    monkeypatch.setattr(preflight, "free_memory", lambda: 1.5e9)
     runs.append(wm.explore(Dot, out=tmp_path / "disk", **BRIEFLY))
     assert capfd.readouterr().err.count("replayed from disk") == 1
     assert same(*(read_tensors(run.path / "checkpoints/latest.safetensors") for run in runs))

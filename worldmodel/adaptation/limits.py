@@ -1,8 +1,7 @@
 """Refusing, before any work, settings of adapting and planning that could not fit in memory."""
 
-import psutil
-
 from tasks.errors import UserError
+from worldmodel.core.nn.compute import free_memory
 from worldmodel.runs.config import Config
 
 MOST_SHOTS = 10_000
@@ -22,7 +21,7 @@ def check_sizes(config: Config, rewards: int = 1, shots: int = 0) -> None:
     }
     for name, mpc in (("mpc", config.mpc), ("mpc_alone", config.mpc_alone)):
         floats[f"{name}.samples and {name}.horizon"] = _EPISODES_AT_ONCE * mpc.samples * (row + 4 * mpc.horizon)
-    name, memory = max(floats, key=floats.__getitem__), config.compute.memory or psutil.virtual_memory().total
+    name, memory = max(floats, key=floats.__getitem__), config.compute.memory or free_memory()
     if 4 * floats[name] > memory:
         needed = f"{4 * floats[name] / 1e9:,.1f} GB"
         raise UserError(f"This needs {needed} of memory, and there are {memory / 1e9:,.1f} GB. Lower {name}.")

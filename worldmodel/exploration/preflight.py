@@ -2,17 +2,15 @@
 
 import math
 import shutil
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
 from worldmodel.core.encoders import Encoder
+from worldmodel.core.nn.compute import free_memory
 from worldmodel.exploration.probe import EnvInfo
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
@@ -50,7 +48,7 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     learning = _network_bytes(spaces, config)
     learning["collect.capacity, steps or size"] = rows * (4 * (spaces.vector_size + spaces.action_size) + 20)
     device = config.compute.resolve_device()
-    on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or _free_memory()) / config.devices
+    on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or free_memory()) / config.devices
     on_host |= {} if on_gpu else learning
     free_on_gpu, needed_on_gpu = (torch.cuda.mem_get_info(device)[0], sum(learning.values())) if on_gpu else (0, 0)
     free_beside = free_on_gpu - needed_on_gpu if on_gpu else free - _BASE_MEMORY - sum(on_host.values())
@@ -81,7 +79,7 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
 def check_networks(spaces: Spaces, config: Config) -> None:
     """Refuse a world model that could not be trained here. This is for a run that has no environment to probe."""
     needs, device = _network_bytes(spaces, config), config.compute.resolve_device()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else config.compute.memory or _free_memory()
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else config.compute.memory or free_memory()
     if (need := sum(needs.values())) > free:
         largest = max(needs, key=needs.__getitem__)
         raise UserError(f"This run needs {_bytes(need)} of memory, and there is only {_bytes(free)}. Lower {largest}.")
@@ -155,13 +153,6 @@ def _update_seconds(spaces: Spaces, config: Config) -> float:
     imagined = 4 * model.units**2 + 5 * actor.units**2
     products = config.train.batch * config.train.length * encoded + actor.starts * actor.horizon * imagined
     return float(_SECONDS_AN_UPDATE + 6 * products / _CPU_FLOPS)
-
-
-def _free_memory() -> int:
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # a container's limit, which the machine's figure knows nothing of
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
 
 
 def _bytes(count: float) -> str:

@@ -132,7 +132,9 @@ def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set
     section, _, rest = name.partition(".")
     steps_in_parallel = name == "collect.envs" and config.collect.envs > 1
     needs_actor = section in ("actor", "objectives") or name == "collect.longest_hold"
-    learner = "imagination" if needs_actor or steps_in_parallel or name == "collect.prefill" else section
+    learner = (
+        "imagination" if needs_actor or steps_in_parallel or name in ("collect.prefill", "save.keep_from") else section
+    )
     if learner in get_args(Learner) and learner not in learners:
         return f"{config.explorer} explores with the {' or '.join(sorted(learners))} learner"
     if (

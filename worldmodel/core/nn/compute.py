@@ -4,11 +4,12 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -85,6 +86,13 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
     finally:
         _mode.bfloat16, _mode.compile, threads = before
         torch.set_num_threads(threads)
+
+
+def free_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # a container's limit, which the machine's figure knows nothing of
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def has_bfloat16(device: torch.device) -> bool:

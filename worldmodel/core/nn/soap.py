@@ -26,7 +26,7 @@ class Soap(torch.optim.Optimizer):
     """A torch optimiser. With `kind="adam"` it never leaves the standard basis, and so is Adam.
 
     With `members`, each parameter's first axis counts independent networks, whose gradients never mix.
-    Each member's gradient is clipped to the norm `clip`. Weight decay is decoupled, and spares biases.
+    Each member's gradient is clipped to the norm `clip`.
     """
 
     def __init__(
@@ -36,13 +36,12 @@ class Soap(torch.optim.Optimizer):
         clip: float,
         members: bool = True,
         momentum: float = 0.9,
-        weight_decay: float = 0,
         kind: OptimiserName = "soap",
     ) -> None:
         self._members, self._rotates = members, kind == "soap"
         self.dist = DistributedContext()
         """The processes whose gradients are averaged."""
-        options = {"lr": lr, "clip": clip, "momentum": momentum, "weight_decay": weight_decay, "updates": 0}
+        options = {"lr": lr, "clip": clip, "momentum": momentum, "updates": 0}
         super().__init__(params, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -98,8 +97,6 @@ class Soap(torch.optim.Optimizer):
             fused=True, amsgrad=False, maximize=False,
             beta1=group["momentum"], beta2=0.99, eps=1e-8, weight_decay=0, lr=group["lr"],
         )  # fmt: skip
-        if decay := group["weight_decay"]:
-            torch._foreach_mul_([weight for weight in weights if weight.ndim == 3], 1 - group["lr"] * decay)
         for weight, step, state in zip(weights, steps, states, strict=True):
             if "left" in state:
                 weight.baddbmm_(state["left"] @ step, state["right"].mT)
