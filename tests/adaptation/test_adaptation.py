@@ -17,7 +17,8 @@ from worldmodel.training import offline
 
 def explored_files(path):
     files = (file for file in path.rglob("*") if file.is_file() and "adaptations" not in file.parts)
-    return {file: file.read_bytes() for file in files}
+    # A copied run gets an MLflow run of its own, which that note names.
+    return {file: file.read_bytes() for file in files if file.name != "mlflow.json"}
 
 
 @pytest.fixture(scope="module")
