@@ -18,6 +18,7 @@ from tasks.workers import Process, available_cores, ready
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.train import train
+from worldmodel.process import LOW_SPIN
 from worldmodel.runs.config import Config
 from worldmodel.tracking.background import Tracker
 from worldmodel.training.signals import deferred_signals
@@ -41,7 +42,7 @@ def node_rank(config: Config) -> int:
 def train_ranks(spec: ExplorationSpec, node: int, tracker: Tracker | None) -> int:
     """Run `train` in a process for each of this node's ranks. Returns the signal that stopped them early, or 0."""
     config = spec.config
-    shared = {"NODE_RANK": str(node), "WORLD_SIZE": str(config.devices * config.nodes)}
+    shared = LOW_SPIN | {"NODE_RANK": str(node), "WORLD_SIZE": str(config.devices * config.nodes)}
     if config.nodes == 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
     threads = config.compute.threads or max(available_cores() // config.devices // 2, 1)
