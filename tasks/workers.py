@@ -28,7 +28,7 @@ from tasks.errors import RunError, UserError
 Builder = Callable[[], Any]
 _START_SECONDS, _KILLED = 120, -9  # SIGKILL, which Windows has no name for
 _WINDOWS = sys.platform == "win32"
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # Our own `tasks` goes first on the path, whatever the current folder holds.
 _BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import tasks.workers; tasks.workers.serve(int(sys.argv[2]))"
 
@@ -70,9 +70,7 @@ class _Local:
 
 
 class Process:
-    def __init__(
-        self, payload: bytes, timeout: float | None = None, variables: Mapping[str, str] = _ONE_THREAD
-    ) -> None:
+    def __init__(self, payload: bytes, timeout: float | None = None, variables: Mapping[str, str] = ONE_THREAD) -> None:
         self._timeout, self._starting = timeout, True
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parent.parent), str(os.getpid())],

@@ -1,5 +1,6 @@
-"""Environment variables that we need for a while. The process is the user's, so each is put back."""
+"""Environment variables and log levels that we need for a while. The process is the user's, so each is put back."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -31,3 +32,16 @@ def importing() -> Iterator[None]:
     finally:
         for name in os.environ.keys() - before:
             del os.environ[name]
+
+
+@contextmanager
+def quiet_loggers(level: int, *names: str) -> Iterator[None]:
+    """Raise these loggers to at least `level`, and put them back afterwards."""
+    before = {logger: logger.level for logger in map(logging.getLogger, names) if logger.level < level}
+    for logger in before:
+        logger.setLevel(level)
+    try:
+        yield
+    finally:
+        for logger, own in before.items():
+            logger.setLevel(own)

@@ -8,17 +8,15 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
-from pathlib import Path
+from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 import torch
 from torch import Tensor
 
 from tasks.episodes import Episode
-from tasks.errors import UserError
 from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
 from tasks.seeding import SeedStream, episode_seed
@@ -37,7 +35,7 @@ from worldmodel.runs.checkpoints import prefixed, write_tensors
 from worldmodel.runs.config import DATASET, Config
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.episode_store import BULK, EpisodeStore
-from worldmodel.runs.folder import write_rows
+from worldmodel.runs.folder import only_writer, write_rows
 from worldmodel.runs.overrides import without_compute
 from worldmodel.training.offline import load_model
 from worldmodel.training.signals import Interrupted, deferred_signals
@@ -75,7 +73,9 @@ class Adaptation:
     def run(self) -> list[AdaptationFolder]:
         config, request = self._config, self._request
         with ExitStack() as stack:
-            stack.enter_context(_only_writer(self._work))
+            stack.enter_context(
+                only_writer(self._work, f"Another process is making this very adaptation, in {self._work}.")
+            )
             product_size = config.adapt.actor.product_size(len(self._rewards))
             device = stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
@@ -121,7 +121,7 @@ class Adaptation:
             better = self._take_shots(member, weights, folder)
             (model, weights, dataset), tuned = better or (model, weights, dataset), bool(better)
         task = self._task_policy(model, weights)
-        starts, actions = self._starts(reward, model, dataset), self._episode_actions()
+        starts, actions = self._starts(reward, model, dataset), self._episode_actions
         outlook = forecast.forecast(model, task, dataset, starts, actions, module.notes["errors"][member])
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
@@ -181,6 +181,7 @@ class Adaptation:
         say(f"{reward.name}: {reason}, so the zero-shot policy is kept.")
         return None
 
+    @cached_property
     def _episode_actions(self) -> int:
         """How many actions an evaluated episode has, unless it terminates."""
         config, steps = self._config, self._context.folder.manifest["episode_steps"]
@@ -201,11 +202,3 @@ class Adaptation:
             ]
             observations = np.stack([self._context.folder.spaces.flatten(env.reset(seed=seed)[0]) for seed in seeds])
         return model.start(torch.as_tensor(observations, dtype=torch.float32, device=model.device))
-
-
-def _only_writer(work: Path) -> AbstractContextManager[Any]:
-    work.mkdir(parents=True, exist_ok=True)
-    try:
-        return filelock.FileLock(work / "writer.lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another process is making this very adaptation, in {work}.") from None

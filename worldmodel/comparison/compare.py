@@ -134,7 +134,7 @@ def _checked(work: dict[Key, Job], seed: int) -> tuple[dict[Key, Job], bool]:
         for key, job in work.items()
     }
     configs = [each.config for each in resolved.values()]
-    return jobs, any(each.compute.resolve_device().type == "cuda" and each.learner == "imagination" for each in configs)
+    return jobs, any(each.compute.resolve_device().type == "cuda" and each.has_world_model for each in configs)
 
 
 def _do_all(work: dict[Any, Job], processes: int, ray: str | None, on_gpu: bool) -> dict[Any, Result]:

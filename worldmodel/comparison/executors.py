@@ -17,7 +17,7 @@ from tasks.coverage import CellOf
 from tasks.envs.registry import Factory
 from tasks.errors import RunError, UserError
 from tasks.rewards.base import RewardLike
-from tasks.workers import Process, WorkerLost, ready
+from tasks.workers import ONE_THREAD, Process, WorkerLost, ready
 from worldmodel.api.explore import lead
 from worldmodel.api.run import Run
 from worldmodel.comparison.results import Result
@@ -93,7 +93,7 @@ def in_processes(jobs: list[Job], count: int, on_gpu: bool) -> Done:
     def start() -> Process:
         """Give a new worker the GPU that the fewest others use."""
         gpu = min(gpus, key=[gpu_of[each] for each in busy].count, default=None)
-        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **LOW_SPIN}
+        variables = ONE_THREAD | LOW_SPIN
         worker = Process(cloudpickle.dumps(_Worker), variables=variables | ({_GPUS: gpu} if gpu else {}))
         gpu_of[worker] = gpu
         return worker

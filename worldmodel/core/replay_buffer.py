@@ -75,9 +75,9 @@ class ReplayBuffer:
         """
         if not outlines:
             return
-        env_indices = 1 + max(env_index for env_index, _, _ in outlines)
+        envs = 1 + max(env_index for env_index, _, _ in outlines)
         keys = [
-            (2 * (began + np.arange(length + 1)) + (np.arange(length + 1) == 0)) * env_indices + env_index
+            (2 * (began + np.arange(length + 1)) + (np.arange(length + 1) == 0)) * envs + env_index
             for env_index, began, length in outlines
         ]
         ids = np.concatenate(keys).argsort(kind="stable").argsort()

@@ -77,7 +77,7 @@ class Collector:
         if not (np.isfinite(self._chosen).all() and self._state.latent.isfinite().all()):
             raise RunError(f"Training diverged: the agent's state was not finite at step {steps:,}.")
         # The last round leaves some environments out, to end on the budget.
-        each = (config.repeat) * self._dist.world_size
+        each = config.repeat * self._dist.world_size
         count = min(len(self._env_indices), math.ceil((config.steps - steps) / each))
         self._environments.step_async(dict(enumerate(self._chosen[:count])), clock=steps + count * each)
 

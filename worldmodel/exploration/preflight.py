@@ -149,9 +149,9 @@ def _update_seconds(spaces: Spaces, config: Config) -> float:
     model, actor = config.model, config.actor
     with torch.device("meta"):
         images = sum(each.products() for each in Encoder(spaces, 1, model.cnn_depth, 1).images)  # type: ignore[operator]
-    encoded = 9 * model.units**2 + 3 * spaces.vector_size * model.units + 6 * images
+    replayed = 9 * model.units**2 + 3 * spaces.vector_size * model.units + 6 * images
     imagined = 4 * model.units**2 + 5 * actor.units**2
-    products = config.train.batch * config.train.length * encoded + actor.starts * actor.horizon * imagined
+    products = config.train.batch * config.train.length * replayed + actor.starts * actor.horizon * imagined
     return float(_SECONDS_AN_UPDATE + 6 * products / _CPU_FLOPS)
 
 

@@ -75,12 +75,8 @@ class RunFolder:
         return self.holds_run() and bool(self.progress().steps or self._holds_work())
 
     def writing(self) -> AbstractContextManager[object]:
-        """Be the folder's one explorer. The lock goes with the process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            return filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another process is exploring in {self.path}.") from None
+        """Be the folder's one explorer."""
+        return only_writer(self.path, f"Another process is exploring in {self.path}.")
 
     def update_manifest(self, **entries: Any) -> None:
         before = self.manifest if self.holds_run() else {"format": FORMAT, "format_version": FORMAT_VERSION}
@@ -115,6 +111,15 @@ class RunFolder:
 
     def _holds_work(self) -> bool:
         return any(self.path.glob("episodes/*.npz")) or bool(self.kept_steps()) or any(self.adaptations.glob("*"))
+
+
+def only_writer(folder: Path, refusal: str) -> AbstractContextManager[object]:
+    """Lock `folder`, or refuse at once. The lock goes with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(refusal) from None
 
 
 @cache

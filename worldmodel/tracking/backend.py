@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import filelock
 
-from worldmodel.process import environment_defaults
+from worldmodel.process import environment_defaults, quiet_loggers
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -33,15 +33,8 @@ def quiet_mlflow() -> Iterator[None]:
     with environment_defaults(_QUIET):
         import mlflow  # noqa: F401
 
-        loggers = map(logging.getLogger, ("mlflow", "alembic"))
-        levels = {logger: logger.level for logger in loggers if logger.level < logging.ERROR}
-        for logger in levels:
-            logger.setLevel(logging.ERROR)
-        try:
+        with quiet_loggers(logging.ERROR, "mlflow", "alembic"):
             yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
 
 
 def uses_own_store() -> bool:

@@ -43,9 +43,9 @@ class TrainingModule(lightning.LightningModule, ABC):
         """Whether to save now, sooner than the clock would."""
         return False
 
+    @abstractmethod
     def save(self, final: bool) -> None:
         """`final` says that training has ended, and was not just paused."""
-        self.write_checkpoint()
 
     def training_step(self, batch: int) -> None:
         self.advance()

@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment  # type:
 from lightning.pytorch.strategies import DDPStrategy
 
 from tasks.errors import UserError
+from worldmodel.process import quiet_loggers
 from worldmodel.progress import progress
 from worldmodel.training.module import TrainingModule
 from worldmodel.training.signals import Interruption
@@ -112,13 +113,6 @@ def _listed(name: str, given: Any, kind: type) -> list[Any]:
 
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
-            yield
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
+    with quiet_loggers(logging.WARNING, "lightning.pytorch", "lightning.fabric"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        yield
