@@ -79,6 +79,8 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+            if _mode.bfloat16 and device.type == "cpu":
+                _use_onednn_for_float32(stack)
             if settings.compile:
                 _configure_compiler(stack)
             torch.manual_seed(seed)
@@ -99,6 +101,10 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def fast_dtype() -> torch.dtype:
+    return torch.bfloat16 if _mode.bfloat16 else torch.float32
 
 
 def fast_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -134,6 +140,20 @@ def _keep_freed_memory() -> None:
     It stops doing so for blocks up to the size of the largest that it has freed, to a limit of 32 MB.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
+def _use_onednn_for_float32(stack: ExitStack) -> None:
+    """On AMD's processors with AVX-512, oneDNN's float32 products are twice as fast as MKL's.
+
+    torch sends them there only if oneDNN is allowed to round them to bfloat16. It takes that up only with Intel's AMX.
+    """
+    if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
+        products: Any = torch.backends.mkldnn.matmul
+        stack.callback(setattr, products, "fp32_precision", before := products.fp32_precision)
+        products.fp32_precision = "bf16"
+        fine = torch.full((128, 128), 1 + 2**-12)
+        if not torch.equal(fine @ torch.eye(128), fine):  # a oneDNN that rounds after all
+            products.fp32_precision = before
 
 
 def _configure_compiler(stack: ExitStack) -> None:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
+from worldmodel.core.nn import compute
 from worldmodel.core.nn.cuda_graph import outside_graph
 from worldmodel.core.nn.distributed import DistributedContext
 
@@ -17,6 +17,8 @@ _COVARIANCE_EVERY, _COVARIANCE_RATE = 3, 0.04
 _EIGENBASIS_EVERY = 50
 _WIDEST = 1024
 """A matrix with a longer side than this gets plain Adam: its eigenbasis would cost more than it saves."""
+_NARROW = 64
+"""A matrix with a side below this is rotated in float32 always: it is an output layer, and its products are cheap."""
 
 
 OptimiserName = Literal["soap", "adam"]
@@ -27,6 +29,7 @@ class Soap(torch.optim.Optimizer):
 
     With `members`, each parameter's first axis counts independent networks, whose gradients never mix.
     Each member's gradient is clipped to the norm `clip`.
+    `weight_decay` is decoupled, as in AdamW: each step shrinks the matrices, and no biases, by lr · weight_decay.
     """
 
     def __init__(
@@ -37,19 +40,25 @@ class Soap(torch.optim.Optimizer):
         members: bool = True,
         momentum: float = 0.9,
         kind: OptimiserName = "soap",
+        weight_decay: float = 0,
     ) -> None:
         self._members, self._rotates = members, kind == "soap"
         self.dist = DistributedContext()
         """The processes whose gradients are averaged."""
-        options = {"lr": lr, "clip": clip, "momentum": momentum, "updates": 0}
+        self._bases: dict[Tensor, _Basis] = {}
+        options = {"lr": lr, "clip": clip, "momentum": momentum, "weight_decay": weight_decay, "updates": 0}
         super().__init__(params, options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bases = {}  # `load_state_dict` comes through here, with new tensors
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         group["lr"] = group["params"][0].new_tensor(group["lr"])  # so that a captured graph sees it change
         for parameter in group["params"]:
-            self.state[parameter] = _initial_moments(self._by_member(parameter), self._rotates)
+            self.state[parameter] = _initial_moments(self._by_member(parameter.detach()), self._rotates)
 
     def minimise(self, loss: Tensor) -> None:
         """`zero_grad`, `backward` and `step` in one call, which computes no other parameter's gradient."""
@@ -75,47 +84,70 @@ class Soap(torch.optim.Optimizer):
     def load_moments(self, moments: Mapping[str, Tensor]) -> None:
         for name, value in self.moments().items():
             value.copy_(moments[name])
+        for basis in self._bases.values():
+            basis.refresh()
         for group in self.param_groups:
             group["updates"] = int(self.state[group["params"][0]]["count"])
 
     def _by_member(self, tensor: Tensor) -> Tensor:
-        return tensor.detach() if self._members else _as_one_member(tensor.detach())
+        return tensor if self._members else _as_one_member(tensor)
+
+    def _basis(self, parameter: Tensor) -> "_Basis | None":
+        if parameter not in self._bases and "left" in self.state[parameter]:
+            self._bases[parameter] = _Basis(self.state[parameter])
+        return self._bases.get(parameter)
 
     def _step_group(self, group: dict[str, Any], parameters: list[Any]) -> None:
         weights, states = [self._by_member(each) for each in parameters], [self.state[each] for each in parameters]
-        gradients = [each.grad.reshape(weight.shape) for each, weight in zip(parameters, weights, strict=True)]
+        gradients = [self._by_member(each.grad.contiguous()) for each in parameters]
         gradients = clip_by_member(self.dist.mean(gradients), group["clip"])
-        rotated = [
-            state["left"].mT @ gradient @ state["right"] if "left" in state else gradient.contiguous()
-            for gradient, state in zip(gradients, states, strict=True)
-        ]
+        bases = [self._basis(each) for each in parameters]
+        rotated = [basis.into(each) if basis else each for each, basis in zip(gradients, bases, strict=True)]
         # torch's fused Adam, stepping from zero, leaves the step itself.
         steps = [torch.zeros_like(gradient) for gradient in rotated]
         means, squares, counts = ([state[key] for state in states] for key in ("mean", "squares", "count"))
-        adam(
-            steps, rotated, means, squares, [], counts,
-            fused=True, amsgrad=False, maximize=False,
+        torch._foreach_add_(counts, 1)
+        torch._fused_adam_(
+            steps, rotated, means, squares, [], counts, amsgrad=False, maximize=False,
             beta1=group["momentum"], beta2=0.99, eps=1e-8, weight_decay=0, lr=group["lr"],
         )  # fmt: skip
-        for weight, step, state in zip(weights, steps, states, strict=True):
-            if "left" in state:
-                weight.baddbmm_(state["left"] @ step, state["right"].mT)
-            else:
-                weight.add_(step)
-        outside_graph(lambda: _track_bases(group, gradients, states))
+        if group["weight_decay"] and (matrices := [weight for weight in weights if weight.ndim == 3]):
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        steps = [basis.out_of(step) if basis else step for step, basis in zip(steps, bases, strict=True)]
+        torch._foreach_add_(weights, steps)
+        outside_graph(lambda: _track_bases(group, gradients, bases))
 
 
-def _track_bases(group: dict[str, Any], gradients: list[Tensor], states: list[dict[str, Tensor]]) -> None:
+class _Basis:
+    """A matrix's eigenbases, held at the precision that they multiply in. `state` has the float32 originals."""
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        self.state = state
+        self._dtype = torch.float32 if min(state["mean"].shape[1:]) < _NARROW else compute.fast_dtype()
+        self._left, self._right = state["left"].to(self._dtype), state["right"].to(self._dtype)
+        self._left_inverse, self._right_inverse = self._left.mT, self._right.mT
+
+    def refresh(self) -> None:
+        self._left.copy_(self.state["left"])
+        self._right.copy_(self.state["right"])
+
+    def into(self, matrix: Tensor) -> Tensor:
+        return self._left_inverse.bmm(matrix.to(self._dtype)).bmm(self._right).float()
+
+    def out_of(self, matrix: Tensor) -> Tensor:
+        return self._left.bmm(matrix.to(self._dtype)).bmm(self._right_inverse).float()
+
+
+def _track_bases(group: dict[str, Any], gradients: list[Tensor], bases: list[_Basis | None]) -> None:
     """Follow the gradients' covariances, and now and then rotate to their eigenbases."""
     group["updates"] = updates = group["updates"] + 1
-    for gradient, state in zip(gradients, states, strict=True):
-        if "left" not in state:
-            continue
-        if updates % _COVARIANCE_EVERY == 1:
+    for gradient, basis in zip(gradients, bases, strict=True):
+        if basis and updates % _COVARIANCE_EVERY == 1:
             for side, g in (("left", gradient), ("right", gradient.mT)):
-                state[f"{side}_covariance"].baddbmm_(g, g.mT, beta=1 - _COVARIANCE_RATE, alpha=_COVARIANCE_RATE)
-        if updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16):
-            _rotate_basis(state)
+                basis.state[f"{side}_covariance"].lerp_(g.bmm(g.mT), _COVARIANCE_RATE)
+        if basis and (updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16)):
+            _rotate_basis(basis.state)
+            basis.refresh()
 
 
 def optimisers_of(module: nn.Module) -> dict[str, Soap]:
@@ -130,6 +162,9 @@ def optimisers_of(module: nn.Module) -> dict[str, Soap]:
 
 def clip_by_member(gradients: list[Tensor], limit: float) -> list[Tensor]:
     """Scale each member's gradient, over all its parameters, to a norm of at most `limit`."""
+    if len(gradients[0]) == 1:  # the same, in fewer calls
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return list(torch._foreach_mul(gradients, limit / norm.clamp(min=limit)))
     norms = torch.stack([torch.linalg.vector_norm(gradient.flatten(1), dim=1) for gradient in gradients])
     scale = limit / torch.linalg.vector_norm(norms, dim=0).clamp(min=limit)
     return [gradient * scale.view(-1, *[1] * (gradient.ndim - 1)) for gradient in gradients]
