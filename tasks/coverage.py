@@ -35,7 +35,7 @@ class Grid:
     def cell(self, observation: np.ndarray) -> Cell:
         """The cell of the present state, whose flat observation is given."""
         if self._simulator:
-            position = self._simulator.data.qpos
+            position = self._simulator.data.qpos.tolist()
             return tuple(
                 round(position[index] / _ANGLE) % 8 if is_angle else round(position[index] / _LENGTH)
                 for index, is_angle in self._simulator.joints[:_COORDINATES]

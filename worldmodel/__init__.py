@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tasks.episodes import Episode as Episode
     from tasks.errors import RunError as RunError
     from tasks.errors import UserError as UserError
-    from tasks.rewards.builtin import tolerance as tolerance
+    from tasks.physics.tolerance import tolerance as tolerance
     from worldmodel.adaptation.forecast import Forecast as Forecast
     from worldmodel.api.explore import explore as explore
     from worldmodel.api.explore import import_minari as import_minari
@@ -47,7 +47,7 @@ _HOMES = {
     "import_minari": "worldmodel.api.explore",
     "load": "worldmodel.api.run",
     "make_env": "worldmodel.api.make_env",
-    "tolerance": "tasks.rewards.builtin",
+    "tolerance": "tasks.physics.tolerance",
 }
 __all__ = list(_HOMES)
 

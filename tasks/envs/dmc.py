@@ -1,11 +1,13 @@
 """dm_control's environments as Gymnasium ones: a user's own, and the suite's by name."""
 
+import importlib.util
 import logging
 import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
@@ -15,8 +17,10 @@ from gymnasium import spaces
 from tasks.errors import unknown_name
 from tasks.physics import rendering
 from tasks.physics.libraries import control, mujoco, suite
+from tasks.physics.named import remember_names
 from tasks.physics.replay import DM_CONTROL, STATE, replay_step
 from tasks.physics.simulator import Simulator, find
+from tasks.physics.tolerance import tolerance
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 _UNLIMITED = 1e9  # MuJoCo gives an actuator with no range one of ±1e10
@@ -72,6 +76,10 @@ class ControlEnv(DmEnv):
         self._model, self._data = self.physics.model.ptr, self.physics.data.ptr
         self.before_last_sub_step = np.zeros(mujoco.mj_stateSize(self._model, STATE))
         self._sub_steps, self._steps = environment._n_sub_steps, 0
+        self._warnings = self._data.warning.number
+        # A step ends with the first half of the next sub-step, which Euler's method need not compute again.
+        self._halves = self._sub_steps > 1 and self._model.opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
+        remember_names(self.physics)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._steps = 0
@@ -79,17 +87,28 @@ class ControlEnv(DmEnv):
 
     def step(self, action: np.ndarray) -> Step:
         self.task.before_step(action, self.physics)
-        with self.physics.check_invalid_state():
-            if self._sub_steps > 1:
-                mujoco.mj_step(self._model, self._data, self._sub_steps - 1)
-            mujoco.mj_getState(self._model, self._data, self.before_last_sub_step, STATE)
-            mujoco.mj_step(self._model, self._data)
-            mujoco.mj_step1(self._model, self._data)
+        self._simulate()
         self.task.after_step(self.physics)
         self._steps += 1
         reward, out_of_time = float(self.task.get_reward(self.physics)), self._steps >= self.step_limit - 1e-6
         discount = 1 if out_of_time else self.task.get_termination(self.physics)
         return self.observe(), reward, discount == 0, bool(discount), {}
+
+    def _simulate(self) -> None:
+        model, data, warned = self._model, self._data, self._warnings.tobytes()
+        whole = self._sub_steps - 1
+        if self._halves and self._steps:
+            mujoco.mj_step2(model, data)
+            whole -= 1
+        if whole:
+            mujoco.mj_step(model, data, whole)
+        mujoco.mj_getState(model, data, self.before_last_sub_step, STATE)
+        mujoco.mj_step(model, data)
+        mujoco.mj_step1(model, data)
+        if (now := self._warnings.tobytes()) != warned:  # dm_control's own check is slow, and words the error
+            self._warnings[:] = np.frombuffer(warned, self._warnings.dtype)
+            with self.physics.check_invalid_state():
+                self._warnings[:] = np.frombuffer(now, self._warnings.dtype)
 
     def observe(self) -> Any:
         observation = self.task.get_observation(self.physics)
@@ -113,6 +132,8 @@ def _space(spec: Any, bounded: bool) -> spaces.Space[Any]:
 
 
 def _copied(observation: Any) -> Any:
+    if type(observation) is np.ndarray and observation.dtype == np.float64:
+        return observation.copy()
     if isinstance(observation, Mapping):
         return {key: _copied(value) for key, value in observation.items()}
     array = np.array(observation)
@@ -144,6 +165,7 @@ class SuiteEnv(ControlEnv):
         with _quiet():
             # lqr draws its model when loaded, so every process must load with one seed.
             super().__init__(suite.load(domain, task, {"random": 0} | task_kwargs), _CAMERAS.get(domain, 0))
+        self.task.__class__ = getattr(_with_quick_tolerance(type(self.task).__module__), type(self.task).__name__)
         if domain == "lqr":  # it has no bounds and no time limit
             self.action_space = spaces.Box(-1, 1, self.action_space.shape, np.float64)
         if math.isinf(self.step_limit) and "time_limit" not in task_kwargs:
@@ -158,6 +180,16 @@ class SuiteEnv(ControlEnv):
             self.before_last_sub_step[:] = snapshot[:-1]
             replay_step(self._data, self.before_last_sub_step, DM_CONTROL)
         return self.observe()
+
+
+@cache
+def _with_quick_tolerance(name: str) -> Any:
+    """A copy of a domain's module for our own use, so that the one which users import stays as it is."""
+    spec: Any = importlib.util.find_spec(name)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module)["rewards"] = SimpleNamespace(tolerance=tolerance)
+    return module
 
 
 @contextmanager

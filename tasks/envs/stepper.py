@@ -47,11 +47,13 @@ class Stepper:
         if not self.allows(action):
             raise RunError(f"The agent chose an action that {self._name} had masked, at step {self.steps}.")
         last, step = min(self.steps + self._action_repeat, self._step_limit), step or self.env.step
+        convert = self.spaces.actions.to_environment
+        own = convert(action)
         while True:
             if self._pixels:
                 self._pixels.unseen = self.steps + 1 < last
             try:
-                result = step(self.spaces.actions.to_environment(action))
+                result = step(own.copy() if type(own) is np.ndarray else own)  # the environment may change it
             except Exception as error:
                 self._fail(error)
             self.steps += 1
@@ -67,6 +69,7 @@ class Stepper:
             yield self._see(observation, info), reward if type(reward) is float else self._number(reward)
             if self.ended or self.steps == last or not self.allows(action):
                 return
+            own = own if type(own) is np.ndarray else convert(action)
 
     def allows(self, action: np.ndarray) -> bool:
         return self.mask is None or not action[~self.mask].any()

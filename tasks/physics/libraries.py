@@ -7,7 +7,8 @@ with warnings.catch_warnings():
     import mujoco
     from dm_control import _render as render_backends
     from dm_control import suite
-    from dm_control.mujoco import engine, wrapper
+    from dm_control.mujoco import engine, index, wrapper
     from dm_control.rl import control
+    from dm_control.utils import rewards
 
-__all__ = ["control", "engine", "mujoco", "render_backends", "suite", "wrapper"]
+__all__ = ["control", "engine", "index", "mujoco", "render_backends", "rewards", "suite", "wrapper"]

@@ -7,9 +7,8 @@ Patches hold whatever else happened, and docs/runs.md lists their names.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from enum import IntFlag
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -53,16 +52,20 @@ def usual_recipe(simulator: Simulator) -> Recipe:
 
 def replay_step(data: Any, snapshot: np.ndarray, recipe: int, edit: Callable[[], None] | None = None) -> None:
     """`edit` changes the state after the sub-step, and before anything is derived from it."""
-    model, recipe = data.model, int(recipe)
+    model, (steps, calls) = data.model, _calls_of(recipe)
     mujoco.mj_resetData(model, data)  # what the recipe does not compute must not be left over from another step
     mujoco.mj_setState(model, data, snapshot, STATE)
-    if recipe & Recipe.STEP.value:
+    if steps:
         mujoco.mj_step(model, data)
     if edit:
         edit()
-    for flag, call in _CALLS.items():
-        if recipe & flag.value:
-            call(model, data)
+    for call in calls:
+        call(model, data)
+
+
+@cache
+def _calls_of(recipe: int) -> tuple[bool, list[Callable[[Any, Any], None]]]:
+    return bool(recipe & Recipe.STEP), [call for flag, call in _CALLS.items() if recipe & flag]
 
 
 def apply(struct: Any, changes: Changes) -> None:
@@ -79,32 +82,37 @@ class Replayer:
         self._classes = type(self.physics), type(self._wrapped)
         self.scene = SceneState(self._data.model)
 
-    def steps(self, episode: Episode, constants: Changes) -> Iterator[Callable[[], None]]:
+    def steps(self, episode: Episode, constants: Changes, only_read: bool = False) -> Iterator[Callable[[], None]]:
         """For each step, a function that puts `physics` as it was after that step, whatever was done to it since.
 
-        `constants` replace entries of the episode's scene.
+        `constants` replace entries of the episode's scene. With `only_read`, the caller promises to change nothing.
         """
         self._begin(episode)
         model, fields, recipe = self._data.model, self.scene.fields, int(self._usual)
         apply(model, constants)
-        patches, reading = _by_step(episode), fields.read()
-        silence = no_callbacks if episode.patches else nullcontext  # format 1 was recorded with them in place
+        if only_read and not episode.patches and recipe == DM_CONTROL:
+            mujoco.mj_resetData(model, self._data)
+            yield from (partial(_step_again, model, self._data, snapshot) for snapshot in episode.snapshots)
+            return
+        patches, put_back = _by_step(episode), fields.guard()
 
-        def restore(snapshot: np.ndarray, recipe: int, own: dict[str, Changes], reading: bytes) -> None:
-            fields.revert(reading)
-            with silence():
-                replay_step(self._data, snapshot, recipe, partial(apply, self._data, own["edit"]))
-            apply(self._data, own["data"])
+        def restore(snapshot: np.ndarray, recipe: int, own: dict[str, Changes], put_back: Callable[[], None]) -> None:
+            put_back()
+            if not episode.patches:  # format 1 was recorded with the callbacks in place
+                return replay_step(self._data, snapshot, recipe)
+            with no_callbacks():
+                replay_step(self._data, snapshot, recipe, partial(apply, self._data, own.get("edit", {})))
+            return apply(self._data, own.get("data", {}))
 
         for step, snapshot in enumerate(episode.snapshots):
-            own = patches.get(step) or defaultdict(dict)
+            own = patches.get(step, {})
             if "recipe" in own:
                 recipe = int(own["recipe"][""][1][0])
             if "model" in own:
-                fields.revert(reading)
+                put_back()
                 apply(model, own["model"])
-                reading = fields.read()
-            yield partial(restore, snapshot, recipe, own, reading)
+                put_back = fields.guard()
+            yield partial(restore, snapshot, recipe, own, put_back)
 
     def close(self) -> None:
         self.physics.__class__, self._wrapped.__class__ = self._classes
@@ -134,6 +142,13 @@ class Replayer:
         _forbid(self.physics, [name.removeprefix("physics.") for name in unknown if name.startswith("physics.")])
         if "contacts" in unknown:
             _forbid(self._wrapped, [name for name in dir(self._wrapped) if name.startswith(_OF_CONTACTS)], "data.")
+
+
+def _step_again(model: Any, data: Any, snapshot: np.ndarray) -> None:
+    """`replay_step` for data that only such calls have written, so that nothing can be left over in it."""
+    mujoco.mj_setState(model, data, snapshot, STATE)
+    mujoco.mj_step(model, data)
+    mujoco.mj_step1(model, data)
 
 
 def _by_step(episode: Episode) -> dict[int, dict[str, Changes]]:

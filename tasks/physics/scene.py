@@ -1,6 +1,7 @@
 """What a task changes in a MuJoCo model, such as targets, terrain or damping, found with no knowledge of the task."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ Scene = dict[str, np.ndarray]
 
 _ASSETS = ("mesh_", "tex_", "skin_", "bvh_", "oct_")
 """These can take gigabytes, so they are never copied whole, nor compared at every step."""
+_PADDING = 64
 _PHYSICAL = {
     "opt.": "timestep gravity wind density viscosity integrator cone impratio solver iterations disableflags",
     "": "qpos0 qpos_spring key_qpos key_qvel wrap_prm eq_data pair_friction numeric_data hfield_size hfield_data",
@@ -56,6 +58,21 @@ class Fields:
             within = offsets[edges[field] : edges[field + 1]] - self._starts[field]
             found[self._names[field]] = np.unique(within // self._parts[field].itemsize)
         return found
+
+    def guard(self) -> Callable[[], None]:
+        """A function that puts the fields back as they are now. It takes next to no time if nothing changed them."""
+        reading, struct, get_scalars, spans = self.read(), self._struct, self._get_scalars, self._spans
+        before = get_scalars(struct), b"".join(spans)  # type: ignore[arg-type]
+
+        def put_back() -> None:
+            if (get_scalars(struct), b"".join(spans)) != before:  # type: ignore[arg-type]
+                self.revert(reading)
+
+        return put_back
+
+    @cached_property
+    def _spans(self) -> list[np.ndarray]:
+        return _spans([each for each in self._parts if each.base is not self._scalars])
 
     def revert(self, reading: bytes) -> None:
         for name, indices in self.differences(self.read(), reading).items():
@@ -107,6 +124,19 @@ class SceneState:
         self.model, self.fields = model, Fields(model, [name for name in names if not name.startswith(_ASSETS)])
         self._assets = {name: getattr(model, name) for name in names if name.startswith(_ASSETS)}
         self.arrays = self.fields.arrays | self._assets
+
+
+def _spans(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """The arrays' bytes in few pieces: MuJoCo lays most of them end to end, with only padding between."""
+    spans: list[np.ndarray] = []
+    start = end = -_PADDING
+    for address, array in sorted({each.ctypes.data: each for each in arrays}.items()):
+        if address - end >= _PADDING:
+            start = address
+            spans.append(array.reshape(-1).view(np.uint8))
+        end = address + array.nbytes
+        spans[-1] = np.lib.stride_tricks.as_strided(spans[-1], (end - start,), (1,), writeable=False)
+    return spans
 
 
 def write(struct: Any, name: str, indices: np.ndarray, values: np.ndarray) -> None:

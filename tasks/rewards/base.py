@@ -42,7 +42,9 @@ class Reward:
 
     def checked(self, value: Any) -> float:
         """`value` as a finite number, or an error that says what it was."""
-        if type(value) is not float and hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        if isinstance(value, float) and abs(value) < _LARGEST:
+            return float(value)
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
             value = value.item()  # an array or a tensor that holds one number
         if isinstance(value, numbers.Real | np.bool_) and abs(float(value)) < _LARGEST:
             return float(value)

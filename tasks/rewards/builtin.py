@@ -4,9 +4,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from dm_control.utils.rewards import tolerance
-
-__all__ = ["EXTRA_REWARDS", "tolerance"]
+from tasks.physics.tolerance import tolerance
 
 
 def _unit(value: float) -> float:

@@ -88,13 +88,14 @@ class Labeller:
         self, values: np.ndarray, episode: Episode, constants: Changes, columns: dict[int, partial[float]]
     ) -> None:
         assert self._replayer
-        for step, restore in enumerate(self._replayer.steps(episode, constants)):
-            clean = False
+        physics, own = self._replayer.physics, {column: self._rewards[column].is_own for column in columns}
+        for step, restore in enumerate(self._replayer.steps(episode, constants, only_read=not any(own.values()))):
+            changed = True
             for column, reward in columns.items():
-                if not clean:
+                if changed:
                     restore()
-                values[step, column] = reward(self._replayer.physics)
-                clean = not self._rewards[column].is_own  # a user's function may have changed physics
+                values[step, column] = reward(physics)
+                changed = own[column]  # a user's function may have changed physics
 
 
 def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:

@@ -37,6 +37,8 @@ class Actions:
         """The environment's own action."""
         if self.discrete:  # a tabular learner's whole step is quicker than the general way
             return self._numbers[unit.argmax()]
+        if isinstance(box := self.space, spaces.Box):
+            return _gymnasium_flat(box, unit, self._spans[0]).astype(box.dtype, copy=False).reshape(box.shape)
         flat = [
             _gymnasium_flat(leaf, unit[indices], ends)
             for (leaf, indices), ends in zip(self._parts, self._spans, strict=True)
@@ -128,7 +130,7 @@ def _gymnasium_flat(leaf: Any, unit: np.ndarray, ends: tuple[np.ndarray, np.ndar
     (low, high), share = ends, (unit.astype(np.float64) + 1) / 2
     value = low * (1 - share) + high * share
     value = value if leaf.low.dtype.kind == "f" else value.round()
-    return np.asarray(value.clip(leaf.low.ravel(), leaf.high.ravel()))
+    return np.asarray(np.minimum(np.maximum(value, leaf.low.ravel()), leaf.high.ravel()))
 
 
 def span(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

@@ -88,6 +88,8 @@ class Spaces:
 
     def not_finite(self, flat: np.ndarray) -> str | None:
         """Names the first value of a flat observation that is NaN, infinite or too large to learn from."""
+        if flat.dtype == np.float64 and flat.size and np.maximum.reduce(abs(flat), None) <= _LARGEST:
+            return None
         if self.countable or (finite := np.abs(flat, dtype=np.float64) <= _LARGEST).all():
             return None
         index = int(finite.argmin())
@@ -125,6 +127,8 @@ def flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
             members = [value[key] for key in parts]
         except (LookupError, TypeError):
             refuse(f"is {repr(value)[:80]}")
+        if forms and forms == [(each.shape, each.dtype) for each in members if type(each) is np.ndarray]:
+            return np.concatenate(members, axis=None)
         return np.concatenate([part(member) for part, member in zip(parts.values(), members, strict=True)])
 
     def values(value: Any) -> np.ndarray:
@@ -155,8 +159,10 @@ def flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
         return flat
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        items: list[tuple[Any, Any]] = list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
         parts = {key: flattener(item, f"{name}[{key!r}]") for key, item in items}
+        boxes = all(isinstance(item, spaces.Box) for _, item in items)
+        forms = [(item.shape, item.dtype) for _, item in items] if boxes else None
         return container
     shape, dtype, size = space.shape, space.dtype, spaces.flatdim(space)
     bounds: tuple[Any, ...] = (0, 1) if isinstance(space, spaces.MultiBinary) else ()

@@ -4,7 +4,7 @@ import dataclasses
 from argparse import Namespace
 from typing import Any
 
-from tasks.rewards.builtin import tolerance
+from tasks.physics.tolerance import tolerance
 from worldmodel.api.explore import explore
 from worldmodel.core.config_types import checked_count
 from worldmodel.runs.overrides import gather, only_compute
