@@ -12,13 +12,19 @@ from worldmodel.core.world_model import WorldModel
 
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 50_000, 200_000_000
 _SPREAD_EVERY = 10
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class LatentDataset(NamedTuple):
-    """One row for each action: the state that it led to, and what came with that."""
+    """One row for each action: the state that it led to, and what came with that.
+
+    An episode's rows are consecutive, so row i + 1 follows row i wherever their `episode` is the same.
+    """
 
     latent: Tensor
-    """[N, F]"""
+    """[N, F], in half precision. `states` reads it."""
+    action: Tensor
+    """[N, A], the unit action that led into the row's state."""
     rewards: Tensor
     """[M, N], in float64: a small reward may ride on a large constant."""
     terminal: Tensor
@@ -28,6 +34,10 @@ class LatentDataset(NamedTuple):
     """The first states of the episodes that began at one of the task's own."""
     spread: float
     """The ensemble's mean disagreement on these transitions."""
+
+    def states(self, rows: Tensor) -> Tensor:
+        """The latent states [..., F] of `rows` [...], in float32."""
+        return self.latent[rows].float()
 
     def offsets(self, may_end: Sequence[bool]) -> Tensor:
         """What terminating is worth for ever, [M, 1]: nothing, or for a reward that may not gain by it, the worst seen.
@@ -49,11 +59,13 @@ def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarr
     """`labels` holds each episode's rewards, [T, M]."""
     lengths, device = torch.tensor([len(label) for label in labels]), model.device
     rows = int(lengths.sum())
-    latent, terminal = torch.empty(rows, model.latent_size, device=device), torch.zeros(rows, device=device)
+    latent = torch.empty(rows, model.latent_size, dtype=torch.float16, device=device)
+    action, terminal = torch.empty(rows, model.action_size, device=device), torch.zeros(rows, device=device)
     starts, spreads, end = [], [], 0
     for group in _groups(episodes):
         for episode, states in zip(group, model.encode_many(group), strict=True):
-            latent[end : end + len(episode)] = states[1:]
+            latent[end : end + len(episode)] = states[1:].clamp(-_LARGEST_HALF, _LARGEST_HALF)
+            action[end : end + len(episode)] = torch.as_tensor(episode.unit_actions)
             end += len(episode)
             terminal[end - 1] = episode.terminated
             if not episode.restored:
@@ -61,7 +73,9 @@ def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarr
             spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
     rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
     numbers = torch.repeat_interleave(lengths).to(device)
-    return LatentDataset(latent, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item())
+    return LatentDataset(
+        latent, action, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item()
+    )
 
 
 def sample_indices(cumulative: Tensor, count: int) -> Tensor:

@@ -41,7 +41,7 @@ class TaskPolicy(nn.Module):
 
             def update() -> Metrics:
                 rows = sample_indices(cumulative, self.settings.reward_batch)
-                return {"reward/loss": self.reward.fit(dataset.latent[rows], dataset.rewards.gather(1, rows))}
+                return {"reward/loss": self.reward.fit(dataset.states(rows), dataset.rewards.gather(1, rows))}
 
             return update
 
@@ -54,7 +54,7 @@ class TaskPolicy(nn.Module):
 
             def update() -> Metrics:
                 rows = sample_indices(cumulative, self.settings.actor.starts)
-                return self.policy.improve(dataset.latent[rows], dataset.terminal[rows])
+                return self.policy.improve(dataset.states(rows), dataset.terminal[rows])
 
             return update
 
@@ -64,6 +64,6 @@ class TaskPolicy(nn.Module):
     @torch.no_grad()
     def reward_error(self, dataset: LatentDataset, rows: Tensor) -> Tensor:
         """Each head's root-mean-square error [M] on `rows`, in the reward's own units."""
-        parts = (dataset.latent[part].expand(self.policy.members, -1, -1) for part in rows.split(8192))
+        parts = (dataset.states(part).expand(self.policy.members, -1, -1) for part in rows.split(8192))
         predicted = torch.cat([self.reward.predict(part) for part in parts], 1)
         return (predicted - dataset.rewards[:, rows]).square().mean(1).sqrt()
