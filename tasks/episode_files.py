@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from tasks.physics.scene import Scene
 from tasks.spaces.observations import Spaces
 
 _SCENE, _PATCHES, _MASKS = "scene/", "patches/", "action_masks"
+_BEFORE_HEADER = 10
+"""The bytes of a `.npy` file before its header, which is one line of text."""
 _FORMAT_1 = {"env_index": "stream"}
 """The names that arrays have in files of format 1."""
 _SCALARS = ("terminated", "restored", "seed", "env_index", "began")
@@ -46,7 +49,7 @@ def to_bytes(episodes: Sequence[Episode]) -> bytes:
 def read(source: Path | bytes, spaces: Spaces, without: Collection[str] = ()) -> list[Episode]:
     """The arrays named in `without` are not read, and have no columns. Patches go with `snapshots`."""
     with _opened(source) as file:
-        columns = {name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS}
+        columns: dict[str, Any] = {name: file[name if name in file else _FORMAT_1[name]].tolist() for name in _SCALARS}
         for name, counts in rows_of(file["lengths"], file["steps"]).items():
             array = np.empty((counts.sum(), 0)) if name in without else file[name]
             columns[name] = np.split(array, counts.cumsum()[:-1])
@@ -74,16 +77,47 @@ def count(path: Path) -> int:
         return len(file["lengths"])
 
 
+def checksums(path: Path) -> list[int]:
+    """Those that the archive holds of its arrays."""
+    with _opened(path) as file:
+        return file.checksums()
+
+
 def _masks(episode: Episode) -> np.ndarray:
     unmasked = np.ones((len(episode) + 1, episode.spaces.action_size), bool)
     return unmasked if episode.action_masks is None else episode.action_masks
 
 
+class _Arrays:
+    """What `np.load` gives, but for its parsing of the same few headers in every file, which is most of its time."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive, self._members = archive, {each.filename.removesuffix(".npy"): each for each in archive.filelist}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        content = self._archive.read(self._members[name])
+        start = content.index(b"\n", _BEFORE_HEADER) + 1
+        shape, by_column, dtype = _header(content[:start])
+        return np.frombuffer(content, dtype, offset=start).reshape(shape, order="F" if by_column else "C").copy()
+
+    def checksums(self) -> list[int]:
+        return [each.CRC for each in self._members.values()]
+
+
+@lru_cache(1024)
+def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    np.lib.format.read_magic(stream := io.BytesIO(text))
+    return np.lib.format.read_array_header_1_0(stream)
+
+
 @contextmanager
-def _opened(source: Path | bytes) -> Iterator[Any]:
+def _opened(source: Path | bytes) -> Iterator[_Arrays]:
     try:
-        with np.load(source if isinstance(source, Path) else io.BytesIO(source), allow_pickle=False) as file:
-            yield file
+        with zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source)) as archive:
+            yield _Arrays(archive)
     except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         name = f"The episode file {source}" if isinstance(source, Path) else "An episode in the checkpoint"
         raise UserError(f"{name} is missing or damaged: {error}") from error

@@ -47,11 +47,16 @@ def start(builders: list[Builder], processes: bool, timeout: float | None = None
     A worker holds what its builder makes: a callable with a `close` method. Each `send` is answered by one `receive`.
     A process that takes more than `timeout` seconds over one answer has hung.
     """
-    if processes:
-        with suppress(TypeError, ValueError, pickle.PicklingError):
-            payloads = [cloudpickle.dumps(builder) for builder in builders]
-            return [Process(payload, timeout) for payload in payloads]
-    return [_Local(builder) for builder in builders]
+    return [*(processes_of(builders, timeout) if processes else ())] or [_Local(builder) for builder in builders]
+
+
+def processes_of(builders: list[Builder], timeout: float | None = None) -> "list[Process]":
+    """A process for each builder, or none at all if they cannot be pickled."""
+    try:
+        payloads = [cloudpickle.dumps(builder) for builder in builders]
+    except (TypeError, ValueError, pickle.PicklingError):
+        return []
+    return [Process(payload, timeout) for payload in payloads]
 
 
 class _Local:

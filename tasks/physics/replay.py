@@ -88,13 +88,13 @@ class Replayer:
         `constants` replace entries of the episode's scene. With `only_read`, the caller promises to change nothing.
         """
         self._begin(episode)
-        model, fields, recipe = self._data.model, self.scene.fields, int(self._usual)
+        model, recipe = self._data.model, int(self._usual)
         apply(model, constants)
         if only_read and not episode.patches and recipe == DM_CONTROL:
             mujoco.mj_resetData(model, self._data)
             yield from (partial(_step_again, model, self._data, snapshot) for snapshot in episode.snapshots)
             return
-        patches, put_back = _by_step(episode), fields.guard()
+        patches, put_back = _by_step(episode), self.scene.guard()
 
         def restore(snapshot: np.ndarray, recipe: int, own: dict[str, Changes], put_back: Callable[[], None]) -> None:
             put_back()
@@ -111,7 +111,7 @@ class Replayer:
             if "model" in own:
                 put_back()
                 apply(model, own["model"])
-                put_back = fields.guard()
+                put_back = self.scene.guard()
             yield partial(restore, snapshot, recipe, own, put_back)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """What a task changes in a MuJoCo model, such as targets, terrain or damping, found with no knowledge of the task."""
 
+import ctypes
 from collections.abc import Callable, Collection
-from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,8 @@ Scene = dict[str, np.ndarray]
 
 _ASSETS = ("mesh_", "tex_", "skin_", "bvh_", "oct_")
 """These can take gigabytes, so they are never copied whole, nor compared at every step."""
-_PADDING = 64
+_PADDING, _AROUND_OPTIONS = 64, 512
+"""Bytes. The options lie in the middle of the model's C struct, where they are read far quicker than one by one."""
 _PHYSICAL = {
     "opt.": "timestep gravity wind density viscosity integrator cone impratio solver iterations disableflags",
     "": "qpos0 qpos_spring key_qpos key_qvel wrap_prm eq_data pair_friction numeric_data hfield_size hfield_data",
@@ -59,21 +60,6 @@ class Fields:
             found[self._names[field]] = np.unique(within // self._parts[field].itemsize)
         return found
 
-    def guard(self) -> Callable[[], None]:
-        """A function that puts the fields back as they are now. It takes next to no time if nothing changed them."""
-        reading, struct, get_scalars, spans = self.read(), self._struct, self._get_scalars, self._spans
-        before = get_scalars(struct), b"".join(spans)  # type: ignore[arg-type]
-
-        def put_back() -> None:
-            if (get_scalars(struct), b"".join(spans)) != before:  # type: ignore[arg-type]
-                self.revert(reading)
-
-        return put_back
-
-    @cached_property
-    def _spans(self) -> list[np.ndarray]:
-        return _spans([each for each in self._parts if each.base is not self._scalars])
-
     def revert(self, reading: bytes) -> None:
         for name, indices in self.differences(self.read(), reading).items():
             array, start = self.arrays[name], self._starts[self._names.index(name)]
@@ -87,7 +73,7 @@ class SceneState:
     """
 
     def __init__(self, model: Any, varying: Collection[str] = ()) -> None:
-        self._varying = set(varying)
+        self._varying, self._memory = set(varying), list[Any]()
         self._bind(model)
         self.loaded, self._loaded_assets = self.fields.read(), self.asset_sums()
         self._replaced_assets: Scene = {}
@@ -114,6 +100,20 @@ class SceneState:
                 self._replaced_assets[name] = self._assets[name].copy()
             write(self.model, name, np.arange(value.size), value.ravel())
 
+    def guard(self) -> Callable[[], None]:
+        """A function that puts `fields` back as they are now. It takes a microsecond if nothing changed them."""
+        if not self._memory:
+            arrays = [each for name, each in self.fields.arrays.items() if not name.startswith("opt.")]
+            options = self.model.opt.gravity.ctypes.data - _AROUND_OPTIONS, 2 * _AROUND_OPTIONS
+            self._memory = _pieces([options, *((each.ctypes.data, each.nbytes) for each in arrays)])
+        memory, reading, before = self._memory, self.fields.read(), b"".join(self._memory)
+
+        def put_back() -> None:
+            if b"".join(memory) != before:
+                self.fields.revert(reading)
+
+        return put_back
+
     def asset_sums(self) -> dict[str, int]:
         """Sums of their bytes, eight at a time, which is ten times quicker than a hash."""
         raw = {name: value.reshape(-1).view(np.uint8) for name, value in self._assets.items()}
@@ -124,19 +124,17 @@ class SceneState:
         self.model, self.fields = model, Fields(model, [name for name in names if not name.startswith(_ASSETS)])
         self._assets = {name: getattr(model, name) for name in names if name.startswith(_ASSETS)}
         self.arrays = self.fields.arrays | self._assets
+        self._memory = []
 
 
-def _spans(arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """The arrays' bytes in few pieces: MuJoCo lays most of them end to end, with only padding between."""
-    spans: list[np.ndarray] = []
-    start = end = -_PADDING
-    for address, array in sorted({each.ctypes.data: each for each in arrays}.items()):
-        if address - end >= _PADDING:
-            start = address
-            spans.append(array.reshape(-1).view(np.uint8))
-        end = address + array.nbytes
-        spans[-1] = np.lib.stride_tricks.as_strided(spans[-1], (end - start,), (1,), writeable=False)
-    return spans
+def _pieces(blocks: list[tuple[int, int]]) -> list[Any]:
+    """Live views of memory, given by address and size. MuJoCo lays most arrays end to end, so few views cover them."""
+    spans: list[list[int]] = []
+    for address, size in sorted(blocks):
+        if not spans or address - spans[-1][1] >= _PADDING:
+            spans.append([address, address])
+        spans[-1][1] = max(spans[-1][1], address + size)
+    return [(ctypes.c_char * (end - start)).from_address(start) for start, end in spans]
 
 
 def write(struct: Any, name: str, indices: np.ndarray, values: np.ndarray) -> None:

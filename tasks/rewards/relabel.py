@@ -2,13 +2,11 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
-from tasks import workers
 from tasks.envs import dmc
 from tasks.envs.registry import EnvFactory
 from tasks.episodes import Episode
@@ -21,30 +19,21 @@ from tasks.rewards.base import Reward
 
 
 def relabel(
-    episodes: Iterable[Episode], rewards: Sequence[Reward], environment: EnvFactory | None, processes: int = 0
+    episodes: Iterable[Episode], rewards: Sequence[Reward], environment: EnvFactory | None
 ) -> Iterator[np.ndarray]:
     """Each episode's rewards as [T, rewards], in order, summed over the steps of each action.
 
     Only rewards that read the simulator need the explored `environment`, and it is never stepped.
     """
-    if environment and any(reward.reads_simulator for reward in rewards):
-        processes = min(processes, environment.most_open or processes)  # each opens it for a moment
-    with ExitStack() as stack:
-        pool = workers.start([partial(Labeller, rewards, environment)] * max(processes, 1), processes > 0)
-        for worker in pool:
-            stack.callback(worker.close)
-        remaining = iter(episodes)
-        while share := list(islice(remaining, len(pool))):
-            for worker, episode in zip(pool, share, strict=False):
-                worker.send(episode)
-            yield from [worker.receive() for worker in pool[: len(share)]]
+    with closing(Labeller(rewards, environment)) as label:
+        yield from map(label, episodes)
 
 
 class Labeller:
     """The environment is closed before this is ready, and only its simulator is kept."""
 
     def __init__(self, rewards: Sequence[Reward], environment: EnvFactory | None) -> None:
-        self._rewards, self._replayer = rewards, None
+        self.rewards, self.environment, self._replayer = rewards, environment, None
         self._passes: list[tuple[Changes, dict[int, partial[float]]]] = [({}, {})]
         """The rewards that can share one replay, by column, with the model's constants that they need."""
         for column, reward in enumerate(rewards):
@@ -54,8 +43,8 @@ class Labeller:
                 self._add_physics_reward(column, reward, environment)
 
     def __call__(self, episode: Episode) -> np.ndarray:
-        values = np.zeros((episode.steps, len(self._rewards)))
-        for column, reward in enumerate(self._rewards):
+        values = np.zeros((episode.steps, len(self.rewards)))
+        for column, reward in enumerate(self.rewards):
             if reward.reads == "record":
                 values[:, column] = [reward.checked(value) for value in episode.step_rewards]
             elif reward.reads == "transition":
@@ -88,7 +77,7 @@ class Labeller:
         self, values: np.ndarray, episode: Episode, constants: Changes, columns: dict[int, partial[float]]
     ) -> None:
         assert self._replayer
-        physics, own = self._replayer.physics, {column: self._rewards[column].is_own for column in columns}
+        physics, own = self._replayer.physics, {column: self.rewards[column].is_own for column in columns}
         for step, restore in enumerate(self._replayer.steps(episode, constants, only_read=not any(own.values()))):
             changed = True
             for column, reward in columns.items():

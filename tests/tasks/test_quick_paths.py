@@ -81,15 +81,15 @@ def test_remembered_names_index_as_dm_controls_do():
 
 def test_a_change_to_any_field_of_the_model_is_put_back():
     model = dmc.SuiteEnv("quadruped", "fetch").mujoco_simulator.model
-    fields = SceneState(model).fields
-    before, put_back = fields.read(), fields.guard()
+    fields = (scene := SceneState(model)).fields
+    before, put_back = fields.read(), scene.guard()
     for name, array in fields.arrays.items():
         if array.flags.writeable and not name.startswith("opt."):
             array.reshape(-1).view(np.uint8)[-1] ^= 1
             put_back()
             assert fields.read() == before, name
-    for name, value in (("timestep", 1.0), ("gravity", 0)):
-        setattr(model.opt, name, value)
+    for name in (name for name in dir(model.opt) if not name.startswith("_")):
+        setattr(model.opt, name, getattr(model.opt, name) + 1)
         put_back()
         assert fields.read() == before, name
 

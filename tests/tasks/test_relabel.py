@@ -1,7 +1,9 @@
 import json
+import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 
 import numpy as np
@@ -12,8 +14,9 @@ from tasks.envs import dmc, registry
 from tasks.envs.recorder import Recorder
 from tasks.errors import UserError
 from tasks.rewards import base as rewards
+from tasks.rewards import parallel
 from tasks.rewards.builtin import EXTRA_REWARDS
-from tasks.rewards.relabel import relabel
+from tasks.rewards.relabel import Labeller, relabel
 
 TASKS = [f"dmc/{domain}-{task}" for domain, task in dmc.suite.ALL_TASKS if task != "escape"]  # escape needs OpenGL
 
@@ -137,8 +140,8 @@ def test_our_steps_are_dm_controls(name):
         np.testing.assert_equal(observation, dict(step.observation))
 
 
-def labels(episode, reward, name, processes=0):
-    return next(relabel([episode], [rewards.resolve(reward, name)], registry.resolve(name), processes))[:, 0]
+def labels(episode, reward, name):
+    return next(relabel([episode], [rewards.resolve(reward, name)], registry.resolve(name)))[:, 0]
 
 
 def test_contact_forces_are_reproduced():
@@ -168,14 +171,24 @@ def test_transition_rewards_are_summed_over_repeated_steps():
     )
 
 
-def test_workers_give_the_same_labels_and_unpicklable_rewards_still_work():
-    episode, lock = record("dmc/cartpole-swingup", 2), threading.Lock()
-    expected = labels(episode, lambda physics: physics.cart_position(), "dmc/cartpole")
-    for reward in (
-        lambda physics: print("noise") or physics.cart_position(),
-        lambda physics: lock and physics.cart_position(),
+def test_workers_give_the_same_labels_and_unpicklable_rewards_still_work(monkeypatch):
+    episode, lock, name = record("dmc/cartpole-swingup", 2), threading.Lock(), "dmc/cartpole"
+    expected = labels(episode, lambda physics: physics.cart_position(), name)
+    monkeypatch.setattr(parallel, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(parallel, "_JOB", 0)
+    for function, processes in (
+        (lambda physics: print("noise") or physics.cart_position(), 2),
+        (lambda physics: lock and physics.cart_position(), 1),
     ):
-        np.testing.assert_array_equal(labels(episode, reward, "dmc/cartpole", processes=2), expected)
+        resolved = [rewards.resolve(each, name) for each in (function, lambda physics: os.getpid())]
+        found, parts = {}, [[number] for number in range(200)]
+        with closing(Labeller(resolved, registry.resolve(name))) as label:
+            for number, values in parallel.relabel_parts(label, lambda some: [(n, episode) for n in some], parts, 1):
+                found[number] = values
+                if len({each[0, 1] for each in found.values()}) < processes:
+                    time.sleep(0.3)  # leave work for the worker that is starting
+        assert sorted(found) == list(range(200)) and len({each[0, 1] for each in found.values()}) == processes
+        np.testing.assert_array_equal([each[:, 0] for each in found.values()], [expected] * 200)
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,12 @@ from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation import few_shot, forecast
-from worldmodel.adaptation.dataset import LatentDataset, encode
+from worldmodel.adaptation.cache import encoded_replay
+from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.identity import fingerprint
 from worldmodel.adaptation.labels import label_episodes
 from worldmodel.adaptation.observability import check_observable
+from worldmodel.adaptation.quick import Origin
 from worldmodel.adaptation.task_module import TaskModule
 from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.nn.compute import compute_context
@@ -37,6 +39,7 @@ from worldmodel.runs.context import RunContext
 from worldmodel.runs.episode_store import BULK, EpisodeStore
 from worldmodel.runs.folder import only_writer, write_rows
 from worldmodel.runs.overrides import without_compute
+from worldmodel.runs.policy_weights import share_model
 from worldmodel.training.offline import load_model
 from worldmodel.training.signals import Interrupted, deferred_signals
 from worldmodel.training.trainer import Hooks
@@ -51,6 +54,8 @@ class AdaptRequest(NamedTuple):
     at: int | None
     ending: str | None
     hooks: Hooks
+    preview: bool = False
+    origin: Origin | None = None
 
     def may_end(self, reward: Reward) -> bool:
         """Whether terminating is worth nothing more, as it is to the environment's own reward, and not the worst."""
@@ -65,8 +70,14 @@ class Adaptation:
         # A model that has yet to be fitted takes minutes, so a faulty reward is found first.
         saved = load_model(context, request.at) if context.config.has_world_model else None
         self._steps, self._store = saved[0] if saved else context.steps(request.at), context.folder.episodes()
-        self._labels = label_episodes(context, self._store, rewards, request.config, self._steps)
-        self._fingerprints = [fingerprint(context, each, self._labels_of(i)) for i, each in enumerate(rewards)]
+        share = min((request.config.adapt.sample or self._steps) / self._steps, 1)
+        self._labels = label_episodes(context, self._store, rewards, request.config, self._steps, share)
+        self._fingerprints = [
+            fingerprint(
+                context, reward, {number: each[:, member] for number, each in self._labels.items()}, self._steps
+            )
+            for member, reward in enumerate(rewards)
+        ]
         self._model = (saved or load_model(context, self._steps, request.config))[1]
         self._work = context.folder.adaptations / f"unfinished-{self._digest()}"
 
@@ -76,14 +87,16 @@ class Adaptation:
             stack.enter_context(
                 only_writer(self._work, f"Another process is making this very adaptation, in {self._work}.")
             )
+            dataset = self._dataset()
             product_size = config.adapt.actor.product_size(len(self._rewards))
-            device = stack.enter_context(compute_context(config.compute, config.seed, product_size))
+            stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
-            dataset = encode(self._model.to(device), self._explored(), self._labels)
             may_end = [request.may_end(reward) for reward in self._rewards]
             module = TaskModule(
                 self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into
             )
+            if request.origin:
+                request.origin.load_into(module.task)
             module.run(self._interruption, request.hooks)
             finished = [self._finish(member, module, dataset) for member in range(len(self._rewards))]
             published = [folder.publish(self._context.folder) for folder in finished]
@@ -93,20 +106,27 @@ class Adaptation:
             raise Interrupted(self._interruption.number)
         return published
 
+    def _dataset(self) -> LatentDataset:
+        # On threads of its own choice, so that the states are the same for any number of rewards.
+        with compute_context(self._config.compute, self._config.seed) as device:
+            encoded, numbers = encoded_replay(self._context.folder, self._store, self._model.to(device), self._steps)
+        chosen = torch.tensor([number in self._labels for number in numbers])
+        return encoded.labelled(list(self._labels.values()), device, chosen)
+
     def _digest(self) -> str:
         """The same for the same request, so that it finds what it left unfinished."""
         request, rewards = self._request, [(reward.name, reward.task) for reward in self._rewards]
         facts = [without_compute(self._config.flat()), rewards, self._steps, request.shots, request.ending]
-        digest = hashlib.sha256(json.dumps(facts).encode())
-        for labels in self._labels:
+        digest = hashlib.sha256(json.dumps([*facts, request.origin and request.origin.record["id"]]).encode())
+        for labels in self._labels.values():
             digest.update(labels.tobytes())
         return digest.hexdigest()[:16]
 
     def _explored(self) -> Iterator[Episode]:
-        return self._store.read(self._steps, without=["snapshots"])
+        return (episode for _, episode in self._store.numbered(self._labels, self._steps, ["snapshots"]))
 
     def _labels_of(self, member: int) -> list[np.ndarray]:
-        return [each[:, member] for each in self._labels]
+        return [each[:, member] for each in self._labels.values()]
 
     def _look_into(self, member: int) -> None:
         check_observable(self._rewards[member].name, self._explored(), self._labels_of(member))
@@ -137,12 +157,17 @@ class Adaptation:
             "steps": self._steps,
             "shots": request.shots,
             "tuned": tuned,
+            "preview": request.preview,
+            "start_from": request.origin and request.origin.record["id"],
+            "model": None if tuned else share_model(self._context.folder, model.state_dict()),
             "planner": request.planner,
             "settings": config.for_adaptation() | {"seed": config.seed},
             "forecast": dataclasses.asdict(outlook),
             "evaluations": [],
         }
-        write_tensors(folder.weights, prefixed("model", model.state_dict()) | prefixed("task", weights))
+        write_tensors(
+            folder.weights, prefixed("model", model.state_dict() if tuned else {}) | prefixed("task", weights)
+        )
         rows = [{name: each if name == "steps" else each[member] for name, each in row.items()} for row in module.rows]
         write_rows(folder.metrics, rows)
         folder.write(record)
@@ -156,6 +181,8 @@ class Adaptation:
     def _label(self) -> str:
         if self._config.task_weight:
             return "supervised"
+        if self._request.origin and self._request.origin.record["label"] == "few-shot":
+            return "few-shot"
         # Nothing is known of how a dataset was gathered, so what follows from one is not called zero-shot.
         return "few-shot" if self._request.shots else "offline" if self._config.explorer == DATASET else "zero-shot"
 

@@ -55,27 +55,52 @@ class LatentDataset(NamedTuple):
         return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
 
 
+class EncodedEpisodes(NamedTuple):
+    """All of a dataset that no reward changes, on the CPU. The first two have N rows, and the others E episodes."""
+
+    latent: Tensor
+    action: Tensor
+    length: Tensor
+    first: Tensor
+    """[E, F], the state before the first action."""
+    terminated: Tensor
+    restored: Tensor
+    spread: Tensor
+    """The ensemble's mean disagreement."""
+
+    def labelled(self, labels: list[np.ndarray], device: torch.device, chosen: Tensor | None = None) -> LatentDataset:
+        """`labels` holds the rewards [T, M] of each episode, or of those for which `chosen` [E] is true."""
+        some = slice(None) if chosen is None or chosen.all() else chosen  # a slice copies nothing
+        rows = some if isinstance(some, slice) else some.repeat_interleave(self.length)
+        length, terminal = self.length[some], torch.zeros(int(self.length[some].sum()))
+        terminal[length.cumsum(0) - 1] = self.terminated[some].float()
+        rewards, numbers = torch.as_tensor(np.concatenate(labels).T.copy()), torch.repeat_interleave(length)
+        parts = self.latent[rows], self.action[rows], rewards, terminal, numbers, self.first[~self.restored]
+        spread = (self.spread[some] * length).sum() / length.sum()
+        return LatentDataset._make([*(part.to(device) for part in parts), spread.item()])
+
+
 def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray]) -> LatentDataset:
     """`labels` holds each episode's rewards, [T, M]."""
-    lengths, device = torch.tensor([len(label) for label in labels]), model.device
-    rows = int(lengths.sum())
-    latent = torch.empty(rows, model.latent_size, dtype=torch.float16, device=device)
-    action, terminal = torch.empty(rows, model.action_size, device=device), torch.zeros(rows, device=device)
-    starts, spreads, end = [], [], 0
+    return encode_episodes(model, episodes).labelled(labels, model.device)
+
+
+@torch.no_grad()
+def encode_episodes(model: WorldModel, episodes: Iterable[Episode]) -> EncodedEpisodes:
+    latent, parts = bytearray(), []  # it grows in place, where joining tensors would need twice the memory
     for group in _groups(episodes):
-        for episode, states in zip(group, model.encode_many(group), strict=True):
-            latent[end : end + len(episode)] = states[1:].clamp(-_LARGEST_HALF, _LARGEST_HALF)
-            action[end : end + len(episode)] = torch.as_tensor(episode.unit_actions)
-            end += len(episode)
-            terminal[end - 1] = episode.terminated
-            if not episode.restored:
-                starts.append(states[0].clone())
-            spreads.append(model.disagreement(states[:-1:_SPREAD_EVERY], episode.unit_actions[::_SPREAD_EVERY]))
-    rewards = torch.as_tensor(np.concatenate(labels).T.copy(), device=device)
-    numbers = torch.repeat_interleave(lengths).to(device)
-    return LatentDataset(
-        latent, action, rewards, terminal, numbers, torch.stack(starts), torch.cat(spreads).mean().item()
-    )
+        states, lengths = model.encode_many(group), [len(episode) for episode in group]
+        for each in states:
+            latent += each[1:].clamp(-_LARGEST_HALF, _LARGEST_HALF).half().cpu().numpy().tobytes()
+        actions = [torch.as_tensor(episode.unit_actions) for episode in group]
+        before = torch.cat([each[:-1:_SPREAD_EVERY] for each in states])
+        taken = [each[::_SPREAD_EVERY] for each in actions]
+        spreads = model.disagreement(before, torch.cat(taken)).split([len(each) for each in taken])
+        flags = torch.tensor([(episode.terminated, episode.restored) for episode in group], dtype=torch.bool)
+        first, spread = torch.stack([each[0] for each in states]), torch.stack([each.mean() for each in spreads])
+        parts.append((torch.cat(actions), torch.tensor(lengths), first.cpu(), *flags.T, spread.cpu()))
+    rows = torch.frombuffer(latent, dtype=torch.float16).view(-1, model.latent_size)
+    return EncodedEpisodes(rows, *map(torch.cat, zip(*parts, strict=True)))
 
 
 def sample_indices(cumulative: Tensor, count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Which stored policy belongs to a reward. A function's text cannot tell, so it is known by its values."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ from tasks.envs.registry import EnvFactory
 from tasks.errors import UserError
 from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
-from worldmodel.adaptation.labels import label_episodes
+from worldmodel.adaptation.labels import Labels, label_episodes
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.episode_store import EpisodeStore
@@ -21,20 +21,23 @@ _STEPS, _MOST_EPISODES, _PROJECTIONS = 10_000, 100, 4
 """About how much of a run a fingerprint reads, and how many numbers it keeps of that."""
 
 
-def fingerprint(context: RunContext, reward: Reward, labels: Sequence[np.ndarray]) -> dict[str, Any] | None:
-    """Of a user's own reward, whose `labels` are [T] for each episode: its values on some episodes, condensed.
+def fingerprint(context: RunContext, reward: Reward, labels: Labels, steps: int) -> dict[str, Any] | None:
+    """Of a user's own reward, whose `labels` are [T] for each episode at `steps`: its values on some, condensed.
 
     The episodes are spread over the run, and include those that paid most and least, where a rare reward shows.
     """
     if not reward.is_own:
         return None
     saved = context.folder.progress()
-    stored = max(min(saved.episodes, len(labels)), 1)
-    count = min(math.ceil(_STEPS * stored / max(saved.steps, 1)), _MOST_EPISODES)
-    spread = np.linspace(0, stored - 1, count, dtype=int)
-    extremes = [np.argmax([(sign * each).max() for each in labels[:stored]]) for sign in (1, -1)]
-    episodes = sorted({int(number) for number in (*spread, *extremes)})
-    values = _values(context, reward, context.simulated([reward]), episodes)
+    stored = [number for number in labels if number < saved.episodes] or list(labels)[:1]
+    count = min(math.ceil(_STEPS * max(saved.episodes, 1) / max(saved.steps, 1)), _MOST_EPISODES)
+    spread = np.linspace(0, len(stored) - 1, count, dtype=int)
+    extremes = [np.argmax([(sign * labels[number]).max() for number in stored]) for sign in (1, -1)]
+    episodes = sorted({stored[place] for place in (*spread, *extremes)})
+    if steps == saved.steps and episodes[-1] < saved.episodes:  # otherwise the labels may be of their starts alone
+        values = np.concatenate([labels[number] for number in episodes])
+    else:
+        values = _values(context, reward, context.simulated([reward]), episodes)
     tolerance = 1e-6 * values.std() + 1e-12 * np.abs(values).max()  # another processor may round otherwise
     return {"episodes": episodes, "values": _condensed(values).tolist(), "tolerance": float(tolerance)}
 
@@ -64,18 +67,23 @@ class RewardMatcher:
 
     def _has_only_one_meaning(self, record: dict[str, Any]) -> bool:
         records = [each.record for each in AdaptationFolder.all_in(self._context.folder)]
-        alike = [each for each in records if (each["source"], each["steps"]) == (record["source"], record["steps"])]
+        alike = [each for each in records if each["source"] == record["source"] and data_of(each) == data_of(record)]
         return all(each["fingerprint"] == record["fingerprint"] for each in alike)
 
     def _gives_its_forecast(self, folder: AdaptationFolder) -> bool:
         """A policy of format 1 has no fingerprint, but its forecast holds the best return among the episodes."""
         context, record = self._context, folder.record
         labels = label_episodes(context, context.folder.episodes(), [self._reward], context.config, record["steps"])
-        labels += label_episodes(
+        shots = label_episodes(
             context, EpisodeStore(folder.shots, context.folder.spaces), [self._reward], context.config
         )
-        best = max(each.sum() for each in labels)
+        best = max(each.sum() for each in (*labels.values(), *shots.values()))
         return math.isclose(best, record["forecast"]["best_explored_return"], rel_tol=1e-6, abs_tol=1e-12)
+
+
+def data_of(record: dict[str, Any]) -> tuple[int, int | None]:
+    """Which episodes a policy was adapted from. Fingerprints can be compared only where these are the same."""
+    return record["steps"], record["settings"].get("adapt.sample")
 
 
 def choose(context: RunContext, reward: Reward | str, shots: int, steps: int | None) -> AdaptationFolder:
@@ -98,7 +106,7 @@ def choose(context: RunContext, reward: Reward | str, shots: int, steps: int | N
 def _values(context: RunContext, reward: Reward, environment: EnvFactory | None, episodes: Iterable[int]) -> np.ndarray:
     store = context.folder.episodes()
     with closing(Labeller([reward], environment)) as label:
-        return np.concatenate([label(next(store.read(start=number)))[:, 0] for number in episodes])
+        return np.concatenate([label(episode)[:, 0] for _, episode in store.numbered(episodes)])
 
 
 def _condensed(values: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation.forecast import Forecast
 from worldmodel.adaptation.identity import RewardMatcher
 from worldmodel.adaptation.limits import check_sizes
+from worldmodel.adaptation.quick import Origin
 from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.config_types import checked_count
 from worldmodel.core.nn.compute import compute_context
@@ -33,11 +34,12 @@ from worldmodel.export.torch_export import save_program
 from worldmodel.report.tables import facts_table
 from worldmodel.report.video import Video
 from worldmodel.runs.adaptations import AdaptationFolder
-from worldmodel.runs.checkpoints import frozen_model, read_tensors, section
+from worldmodel.runs.checkpoints import digest_of, frozen_model
 from worldmodel.runs.config import ACTING_SECTIONS, Config
 from worldmodel.runs.context import RunContext
-from worldmodel.runs.folder import mlflow_location
+from worldmodel.runs.folder import RunFolder, mlflow_location
 from worldmodel.runs.overrides import without_compute
+from worldmodel.runs.policy_weights import read_policy
 from worldmodel.tracking.background import BackgroundSync, sync_now
 from worldmodel.tracking.sync import MlflowSync
 
@@ -71,7 +73,7 @@ class Policy:
         """How far to trust it."""
         self.action_repeat = config.repeat
         """Hold each action for this many steps of the environment."""
-        self._weights = read_tensors(folder.weights)
+        self._model_weights, self._task_weights = read_policy(context.folder, folder)
         self.agent = self._build(torch.device("cpu"))
 
     @classmethod
@@ -161,9 +163,18 @@ class Policy:
         return (
             {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
             | {name: stored[name] for name in ("label", "steps", "shots", "tuned", "ending", "forecast")}
+            | {"preview": stored.get("preview", False)}
             | (dataclasses.asdict(evaluation) if evaluation else {})
             | {"path": str(self.path), "mlflow": mlflow_location(self.path)}
         )
+
+    def _as_origin(self, run: RunFolder) -> Origin:
+        if self._context.folder.manifest["id"] != run.manifest["id"]:
+            raise UserError(
+                f"start_from is a policy of {self._context.folder.path}. It reads the states of that run's world "
+                f"model, so give one of {run.path}, or of a copy of it."
+            )
+        return Origin(self._folder.record, self._config, self._task_weights, digest_of(self._model_weights))
 
     def _evaluate(self, episodes: int, seed: int, at_random: bool) -> Evaluation:
         context, config, reward = self._context, self._config, self._reward
@@ -201,7 +212,7 @@ class Policy:
         )
 
     def _build(self, device: torch.device) -> Agent:
-        model = frozen_model(self._context.folder, self._config, section("model", self._weights)).to(device)
+        model = frozen_model(self._context.folder, self._config, self._model_weights).to(device)
         task = self._task_policy(model)
         if self.planner == "mpc":
             settings = self._config.mpc if self._config.adapt.updates else self._config.mpc_alone
@@ -211,5 +222,5 @@ class Policy:
     def _task_policy(self, model: WorldModel) -> TaskPolicy:
         with torch.random.fork_rng(devices=[]):
             task = TaskPolicy(model, self._config.adapt)
-        task.load_state_dict(section("task", self._weights))
+        task.load_state_dict(self._task_weights)
         return task

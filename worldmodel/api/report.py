@@ -1,5 +1,6 @@
 """Gather what a run's report shows."""
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from tasks.coverage import CellOf
 from tasks.errors import UserError
 from tasks.spaces.observations import ImageSpec
+from worldmodel.adaptation.identity import data_of
 from worldmodel.api.policy import Policy
 from worldmodel.evaluation.exploration_stats import audit, exploration_stats, random_stats
 from worldmodel.evaluation.open_loop import open_loop
@@ -64,11 +66,12 @@ def write_report(context: RunContext, cell: CellOf | None) -> Path:
 def _newest(adaptations: list[AdaptationFolder]) -> list[AdaptationFolder]:
     """For each reward, the policy with the most exploration. Closures with one text are told apart by their values."""
     kinds: dict[Any, dict[str, AdaptationFolder]] = {}
-    most: dict[Any, int] = {}
-    for folder in sorted(adaptations, key=lambda each: each.record["steps"]):
+    most: dict[Any, Any] = {}
+    data = {each: (steps, sample or math.inf) for each in adaptations for steps, sample in [data_of(each.record)]}
+    for folder in sorted(adaptations, key=data.__getitem__):
         kind = tuple(folder.record[name] for name in ("reward", "source", "shots", "ending"))
-        if most.get(kind) != folder.record["steps"]:  # fingerprints can be compared only on the same episodes
-            kinds[kind], most[kind] = {}, folder.record["steps"]
+        if most.get(kind) != data[folder]:  # fingerprints can be compared only on the same episodes
+            kinds[kind], most[kind] = {}, data[folder]
         kinds[kind][str(folder.record["fingerprint"])] = folder
     return [folder for alike in kinds.values() for folder in alike.values()]
 

@@ -18,18 +18,20 @@ from worldmodel.adaptation.adapt import ENDINGS, Adaptation, AdaptRequest
 from worldmodel.adaptation.identity import choose
 from worldmodel.adaptation.labels import label_episodes
 from worldmodel.adaptation.limits import check_sizes
+from worldmodel.adaptation.quick import PREVIEW, Origin, quickened
 from worldmodel.api.policy import Policy, check_planner
 from worldmodel.api.report import write_report
 from worldmodel.core.config_types import checked_count
 from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.exploration_stats import exploration_stats
 from worldmodel.export import minari
+from worldmodel.progress import say
 from worldmodel.report.tables import facts_table
 from worldmodel.runs.adaptations import AdaptationFolder, names_apart
-from worldmodel.runs.config import ADAPTATION_SECTIONS
+from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.overrides import gather
-from worldmodel.runs.presets import from_preset
+from worldmodel.runs.presets import PRESETS, from_preset
 from worldmodel.runs.summary import summarise
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
@@ -79,7 +81,7 @@ class Run:
         """For each episode, `reward` for each of its actions, summed over the steps that the action was held."""
         context = self.context
         labels = label_episodes(context, context.folder.episodes(), [context.reward(reward)], self.config)
-        return [label[:, 0] for label in labels]
+        return [label[:, 0] for label in labels.values()]
 
     @overload
     def adapt(self, reward: RewardLike, **options: Any) -> Policy: ...
@@ -95,6 +97,7 @@ class Run:
         preset: str | None = None,
         config: str | Path | None = None,
         ending: str | None = None,
+        start_from: Policy | str | Path | None = None,
         callbacks: Callbacks = None,
         logger: Loggers = None,
         evaluable: bool = False,
@@ -107,6 +110,9 @@ class Run:
         and `compute` settings and the seed. With `evaluable`, an environment that cannot be made
         is refused before training.
 
+        `preset="preview"` gives a rough policy in seconds, from a sample of the episodes. `start_from` goes on from a
+        policy of this run, with a fraction of the work. It is a `Policy`, a stored one's reward name, or its folder.
+
         `ending` says what terminating an episode is worth. With `failure`, the default for your own rewards, it is
         worth the worst reward seen (or 0, if that is lower) for ever. With `goal`, the default for `env`,
         it is worth 0.
@@ -115,13 +121,15 @@ class Run:
         several = isinstance(reward, list | tuple)
         given: Any = reward if several else [reward]
         rewards = _named_apart([self.context.reward(each) for each in given])
-        base = self.config.override(from_preset(preset).for_adaptation()) if preset else self.config
-        chosen = base.override(gather(config, settings), only=("seed", *ADAPTATION_SECTIONS))
+        origin = None if start_from is None else self._origin(start_from)
+        chosen = self._adapt_config(preset, gather(config, settings), origin, _steps(at))
         check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
         hooks = Hooks.of(callbacks, logger)
-        request = AdaptRequest(chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks)
+        request = AdaptRequest(
+            chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks, preset == PREVIEW, origin
+        )
         check_sizes(chosen, len(rewards), request.shots)
         if request.shots and not chosen.adapt.updates:
             raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
@@ -174,6 +182,38 @@ class Run:
         episodes = self.context.folder.episodes().read(without=["snapshots"])
         labelled = zip(episodes, self.relabel(reward), strict=False)
         return minari.write(folder, labelled, self.context.folder.spaces, self.config.repeat)
+
+    def _origin(self, given: Policy | str | Path) -> Origin:
+        if isinstance(given, Policy):
+            return given._as_origin(self.context.folder)
+        if not isinstance(given, str | Path):
+            raise UserError(f"start_from takes a policy, a stored one's reward name or its folder, not {given!r}.")
+        stored = AdaptationFolder.readable_in(self.context.folder)[0]
+        # By its name alone: the function has usually been edited since.
+        name, path = str(given).rpartition(":")[2], Path(given).expanduser().resolve()
+        for folder in sorted(stored, key=lambda each: (each.record["steps"], not each.record["shots"]))[::-1]:
+            if name in (folder.record["reward"], folder.path.name) or path == folder.path:
+                return self._origin(Policy.stored(self.context, folder, None, None, {}))
+        names = sorted({each.record["reward"] for each in stored})
+        raise UserError(f"start_from {str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
+
+    def _adapt_config(self, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None) -> Config:
+        """The run's settings, under those of the policy to start from, of the preset and of the call."""
+        if preset not in (None, PREVIEW, *PRESETS):
+            raise unknown_name("preset", str(preset), [PREVIEW, *PRESETS])
+        base = self.config.override(origin.settings()) if origin else self.config
+        if preset and preset != PREVIEW:
+            base = base.override(from_preset(preset).for_adaptation())
+        free = ("seed", *ADAPTATION_SECTIONS)
+        going_on = False
+        if origin:
+            asked = base.override(given, only=free)
+            check_sizes(asked)
+            model = load_model(self.context, at, asked)[1]
+            origin.check_fits(model, asked)
+            if not (going_on := origin.is_at_home_in(model)):
+                say("start_from was not trained in this very world model, so it gets a full adaptation's updates.")
+        return quickened(base, preset == PREVIEW, going_on).override(given, only=free)
 
 
 def _steps(at: int | str | None) -> int | None:

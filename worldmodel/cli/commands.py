@@ -53,7 +53,7 @@ def import_dataset(arguments: Namespace) -> Result:
 
 def adapt(arguments: Namespace) -> Result:
     episodes = checked_count("episodes", arguments.episodes)
-    options = _options(arguments, "shots", "at", "ending", "preset", "config")
+    options = _options(arguments, "shots", "at", "ending", "start_from", "preset", "config")
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
     policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
     results = {name: each.summary(each.evaluate(episodes) if episodes else None) for name, each in policies.items()}

@@ -121,7 +121,11 @@ def _show_mlflow(console: Console, mlflow: dict[str, Any], run: Path) -> None:
 
 
 def _label(policy: dict[str, Any]) -> str:
-    return str(policy["label"]) + " (zero-shot policy kept)" * (policy["tuned"] is False)
+    return (
+        str(policy["label"])
+        + " preview" * bool(policy["preview"])
+        + " (zero-shot policy kept)" * (policy["tuned"] is False)
+    )
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

@@ -84,6 +84,9 @@ def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
     adapt.add_argument(
         "--ending", metavar="E", help="what terminating is to the reward: failure (the default for your own) or goal"
     )
+    adapt.add_argument(
+        "--start-from", metavar="POLICY", help="go on from a stored policy: its reward's name, or its folder"
+    )
     evaluate = command("evaluate", "Evaluate stored policies.")
     evaluate.add_argument("--video", action="store_true", help="also save an episode of each as a GIF")
     report = command("report", "Write a run's report, as one HTML page.")
@@ -110,7 +113,8 @@ def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
     for sub in (demo, adapt, evaluate):
         sub.add_argument("--episodes", default=10, metavar="N", help="episodes to evaluate (10)")
     for sub in (demo, explore, compare, adapt, imported):
-        sub.add_argument("--preset", metavar="NAME", help="tiny, cpu or gpu")
+        quick = "preview, for a rough policy in seconds; or " if sub is adapt else ""
+        sub.add_argument("--preset", metavar="NAME", help=f"{quick}tiny, cpu or gpu")
         sub.add_argument("--config", metavar="FILE", help="a YAML file of settings")
 
     command("info", "Describe a run.").add_argument("run", metavar="RUN")

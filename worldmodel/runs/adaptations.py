@@ -43,7 +43,7 @@ class AdaptationFolder:
     def publish(self, run: RunFolder) -> "AdaptationFolder":
         """Move a finished adaptation to the run's next number."""
         name = re.sub(r"[^\w-]", "_", self.record["reward"])[:60]
-        with filelock.FileLock(run.adaptations / _LOCK):  # another process may be adapting too
+        with writing_beside(run):
             number = 1 + max(map(_number, run.adaptations.iterdir()))
             return AdaptationFolder(self.path.rename(run.adaptations / f"{number:03d}-{name}"))
 
@@ -87,6 +87,11 @@ class AdaptationFolder:
                 self.write(record | {"evaluations": [*record["evaluations"], evaluation]})
         except (OSError, RunError) as error:
             say(f"This result is not recorded in the run. {error}")
+
+
+def writing_beside(run: RunFolder) -> filelock.BaseFileLock:
+    """Held while writing directly in `adaptations/`, since another process may be adapting too."""
+    return filelock.FileLock(run.adaptations / _LOCK)
 
 
 def names_apart(names: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Weights and optimiser state as safetensors: named tensors, and nothing that can run."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -44,6 +45,14 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).numpy().data, total)
     return total
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    """A name for these very values."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].detach().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -63,6 +63,8 @@ class AdaptSettings:
     actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
+    sample: Size | None = None
+    """Steps to relabel and learn from, in whole episodes; more where a reward is rare. By default all."""
 
 
 @dataclass(frozen=True)

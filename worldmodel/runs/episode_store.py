@@ -1,6 +1,8 @@
 """An append-only folder of episodes, numbered in the order in which they ended."""
 
-from collections.abc import Collection, Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 from tasks import episode_files
@@ -50,17 +52,38 @@ class EpisodeStore:
             self._file(self._firsts.pop()).unlink()
         self._count = min(self._count, count)
 
+    @property
+    def size(self) -> int:
+        """How many episodes the files should hold."""
+        return max(self._count, self._expected)
+
     def read(self, until: int | None = None, without: Collection[str] = (), start: int = 0) -> Iterator[Episode]:
         """Read one file at a time. With `until`, give only what existed when the run had taken that many steps."""
-        number = max((first for first in self._firsts if first <= start), default=0)
-        while number < self._count:
-            for episode in episode_files.read(self._file(number), self._spaces, without):
-                number += 1
-                episode = episode if until is None else episode.until(until)
-                if number > start and len(episode):
-                    yield episode
-        if number < self._expected:
-            raise UserError(f"The episode file {self._file(number)} is missing or damaged: it is not there.")
+        return (episode for _, episode in self.numbered(range(start, self.size), until, without))
+
+    def numbered(
+        self, numbers: Iterable[int], until: int | None = None, without: Collection[str] = ()
+    ) -> Iterator[tuple[int, Episode]]:
+        """As `read`, for the episodes with these numbers, each with its number."""
+        for first, wanted in groupby(numbers, self._first_in_file):
+            episodes = episode_files.read(self._file(first), self._spaces, without)
+            for number in wanted:
+                if number >= (end := first + len(episodes)):
+                    raise UserError(f"The episode file {self._file(end)} is missing or damaged: it is not there.")
+                episode = episodes[number - first] if until is None else episodes[number - first].until(until)
+                if len(episode):
+                    yield number, episode
+
+    def by_file(self, numbers: Iterable[int]) -> list[list[int]]:
+        return [list(part) for _, part in groupby(numbers, self._first_in_file)]
+
+    def checksums(self) -> dict[int, list[int]]:
+        """They change with any episode, and not when the files are copied."""
+        return {first: episode_files.checksums(self._file(first)) for first in self._firsts}
+
+    def _first_in_file(self, number: int) -> int:
+        place = bisect_right(self._firsts, number)
+        return self._firsts[place - 1] if place else 0
 
     def _file(self, number: int) -> Path:
         return self._path / f"{number:07d}.npz"

@@ -44,6 +44,7 @@ _STEPS = [
         },
         new_settings={
             "collect.longest_hold": 32,
+            "adapt.sample": None,
             "model.cell": "deep",
             "model.angle_features": True,
             "train.inverse_error_weights": True,

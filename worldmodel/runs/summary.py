@@ -49,4 +49,5 @@ def by_environment(evaluations: Collection[dict[str, Any]]) -> dict[str, list[di
 
 def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
     facts = {name: folder.record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending")}
+    facts["preview"] = folder.record.get("preview", False)
     return {"folder": folder.path.name} | facts | by_environment(folder.record["evaluations"])

@@ -1,0 +1,63 @@
+"""Relabelling stored episodes in this process, and beside it in workers once that is seen to be worth their start."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from tasks import workers
+from tasks.envs.registry import EnvFactory
+from tasks.episodes import Episode
+from tasks.rewards.base import Reward
+from tasks.rewards.relabel import Labeller
+
+Reader = Callable[[Sequence[int]], Iterable[tuple[int, Episode]]]
+"""Gives the episodes with these numbers, each with its number."""
+_WORTH_WORKERS, _JOB = 2.0, 0.2
+"""The seconds of work that repay starting a process, and those that a process is given at a time."""
+
+
+def relabel_parts(
+    label: Labeller, read: Reader, parts: Sequence[Sequence[int]], processes: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each episode's number and rewards, in no fixed order. `parts` are the numbers that are best read together."""
+    environment, waiting = label.environment, deque(parts)
+    if environment and environment.most_open and any(reward.reads_simulator for reward in label.rewards):
+        processes = min(processes, environment.most_open)  # each opens it for a moment
+    busy: set[workers.Process] = set()
+    began, done = time.perf_counter(), 0
+    with ExitStack() as stack:
+        while waiting:
+            for number, episode in read(waiting.popleft()):
+                yield number, label(episode)
+                for worker in workers.ready(busy, 0) if busy else ():
+                    yield from worker.receive()
+                    count = min(int(_JOB * done / (time.perf_counter() - began)) + 1, len(waiting) // (len(busy) + 1))
+                    if count:
+                        worker.send([number for _ in range(count) for number in waiting.popleft()])
+                    else:
+                        busy.remove(worker)
+            done += 1
+            seconds = time.perf_counter() - began
+            if processes and seconds > _JOB / 2 and (left := seconds / done * len(waiting)) > _WORTH_WORKERS:
+                builder = partial(_Worker, read, label.rewards, environment)
+                busy, processes = set(workers.processes_of([builder] * min(processes, int(left) + 1))), 0
+                for worker in busy:
+                    stack.callback(worker.close)
+                    worker.send([])  # it answers once it has started, and no work waits for that
+        for worker in busy:
+            yield from worker.receive()
+
+
+class _Worker:
+    def __init__(self, read: Reader, rewards: Sequence[Reward], environment: EnvFactory | None) -> None:
+        self._read, self._label = read, Labeller(rewards, environment)
+
+    def __call__(self, numbers: Sequence[int]) -> list[tuple[int, np.ndarray]]:
+        return [(number, self._label(episode)) for number, episode in self._read(numbers)]
+
+    def close(self) -> None:
+        self._label.close()
