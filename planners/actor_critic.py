@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from planners.actor import ActionSample, Actor
+from planners.actor import Actor
 from planners.base import Planner
 from planners.objectives.base import Transitions
 from planners.returns import lambda_returns, survival
@@ -18,6 +18,7 @@ from worldmodel.core.model_learner import EncodedBatch, Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
 from worldmodel.core.nn.layers import MLP, with_context
+from worldmodel.core.nn.scan import scan
 from worldmodel.core.nn.soap import OptimiserName, Soap
 from worldmodel.core.world_model import WorldModel
 
@@ -140,25 +141,20 @@ class ActorCritic(Planner):
         shape = (self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self.action_size, device=starts.device)
         state_noise = torch.randn(*shape, self._noise_size, device=starts.device)
-        # With a gradient like every later state, so that one compiled step serves all. Discrete actions need none.
-        latent, steps = starts.detach().requires_grad_(self.actor.actions.continuous > 0), []
-        for noises in zip(action_noise, state_noise, strict=True):
-            sample, next_latent = self._imagine_step(latent, context, *noises)
-            steps.append((latent, sample.action, next_latent, sample.entropy, sample.log_prob))
-            latent = next_latent
-        *transitions, entropy, log_prob = (torch.stack(values, 1) for values in zip(*steps, strict=True))
+        contexts = [] if context is None else [context.expand(len(action_noise), *context.shape)]
+        steps = scan(self._imagine_step, starts.detach(), action_noise, state_noise, *contexts)
+        next_latent, latent, action, entropy, log_prob = (each.transpose(0, 1).contiguous() for each in steps)
         return ImaginedRollouts(
-            Transitions(*transitions), entropy, log_prob, None if context is None else context[:, None]
+            Transitions(latent, action, next_latent), entropy, log_prob, None if context is None else context[:, None]
         )
 
-    @compiled
     def _imagine_step(
-        self, latent: Tensor, context: Tensor | None, action_noise: Tensor, state_noise: Tensor
-    ) -> tuple[ActionSample, Tensor]:
+        self, latent: Tensor, action_noise: Tensor, state_noise: Tensor, context: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         # The actor's input carries no gradient; the state and action that enter the dynamics do.
-        sample = self.actor.sample(with_context(latent.detach(), context), action_noise)
-        action = sample.action if self.actor.actions.continuous else sample.action.detach()
-        return sample._replace(action=action), self._predict(latent, action, state_noise)
+        action, entropy, log_prob = self.actor.sample(with_context(latent.detach(), context), action_noise)
+        action = action if self.actor.actions.continuous else action.detach()
+        return self._predict(latent, action, state_noise), latent, action, entropy, log_prob
 
     def _actor_loss(self, rollouts: ImaginedRollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """−(Σ weight · λ-return + temperature · entropy), with each stream's returns and the states' weights.

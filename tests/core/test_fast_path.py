@@ -43,7 +43,7 @@ def one_update(**compute):
 def test_compiled_steps_compute_what_eager_ones_do():
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert_close(one_update(compile=True), one_update(), rtol=1e-3, atol=1e-4)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 7  # each step once, and whole
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 5  # each function once, and whole
 
 
 def test_bfloat16_is_close_to_float32():

@@ -13,6 +13,7 @@ from worldmodel.core.ensemble import resampled
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
 from worldmodel.core.nn.distributions import Gaussian, kl_divergence
+from worldmodel.core.nn.scan import scan
 from worldmodel.core.nn.soap import OptimiserName, Soap
 from worldmodel.core.replay_buffer import Batch
 from worldmodel.core.world_model import WorldModel
@@ -113,16 +114,14 @@ class ModelLearner(nn.Module):
         return metrics
 
     def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
-        dynamics = self.model.dynamics
-        noise = torch.randn(*batch.first.shape, dynamics.noise_size, device=embedding.device)
-        # With a gradient like every later state, so that one compiled step serves all.
-        latent = embedding.new_zeros(embedding.shape[1], self.model.latent_size, requires_grad=True)
-        steps = []
-        for inputs in zip(batch.action, embedding, batch.first, noise, strict=True):
-            latent, posterior = dynamics.observe(latent, *inputs)
-            steps.append((latent, *posterior))
-        latents, means, stds = map(torch.stack, zip(*steps, strict=True))
-        return latents, Gaussian(means, stds)
+        noise = torch.randn(*batch.first.shape, self.model.dynamics.noise_size, device=embedding.device)
+        start = embedding.new_zeros(embedding.shape[1], self.model.latent_size)
+        latent, mean, std = scan(self._observe_step, start, batch.action, embedding, batch.first, noise)
+        return latent, Gaussian(mean, std)
+
+    def _observe_step(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        latent, posterior = self.model.dynamics.observe(*inputs)
+        return latent, *posterior
 
     @compiled
     def _loss(

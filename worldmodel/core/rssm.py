@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from worldmodel.core.dynamics import Dynamics
-from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.distributions import Gaussian
 from worldmodel.core.nn.layers import MLP, Linear
 
@@ -30,7 +29,6 @@ class RSSM(Dynamics):
         self.prior_head = Linear(recurrent, 2 * stochastic)
         self.posterior_head = Linear(recurrent + embedding, 2 * stochastic)
 
-    @compiled
     def observe(
         self, latent: Tensor, action: Tensor, embedding: Tensor, first: Tensor, noise: Tensor | None = None
     ) -> tuple[Tensor, Gaussian]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from tasks.errors import UserError
 from tasks.workers import available_cores
@@ -111,27 +111,61 @@ def fast_product(x: Tensor, weight: Tensor) -> Tensor:
     return x.bfloat16() @ weight.bfloat16() if _mode.bfloat16 else x @ weight
 
 
+def compiles() -> bool:
+    """Whether to take the compiled path here.
+
+    Without gradients (acting, encoding) shapes vary and calls are few: compiling would not pay.
+    """
+    return _mode.compile and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    before, _mode.compile = _mode.compile, False
+    try:
+        yield
+    finally:
+        _mode.compile = before
+
+
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
     """Under `compute_context`, run `function` as one compiled graph of static shapes.
 
-    Single steps are compiled, not the loops over time: unrolled loops take minutes to compile.
-    Random numbers are arguments, so that compiled and eager code draw the same ones.
+    A loop over time belongs in a `scan`. Random numbers are arguments, so that compiled and eager code draw the same.
     """
     graph = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        # Without gradients (acting, encoding) shapes vary and calls are few: compiling would not pay.
-        if _mode.compile and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if compiles():
             try:
                 return graph()(*args, **kwargs)
-            except torch._dynamo.exc.ShortenTraceback as error:  # a failed backend, no Triton, or too old a GPU
-                _mode.compile = False
-                reason = str(error).strip().splitlines()[0]
-                warnings.warn(f"Training runs uncompiled, which is slower. {reason}", stacklevel=1)
+            except torch._dynamo.exc.ShortenTraceback as error:
+                _stop_compiling(error)
         return function(*args, **kwargs)
 
     return call
+
+
+def compile_graph(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+    """A traced graph, compiled for inputs with the examples' shapes and strides. Nothing checks later ones."""
+    if _mode.compile:
+        try:
+            return torch._inductor.standalone_compile(
+                graph,
+                list(examples),
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": _OPTIONS},
+            )
+        except torch._dynamo.exc.ShortenTraceback as error:
+            _stop_compiling(error)
+    return graph
+
+
+def _stop_compiling(error: Exception) -> None:
+    """After a failed backend, no Triton, or too old a GPU."""
+    _mode.compile = False
+    warnings.warn(f"Training runs uncompiled, which is slower. {str(error).strip().splitlines()[0]}", stacklevel=1)
 
 
 def _keep_freed_memory() -> None:
@@ -148,7 +182,7 @@ def _use_onednn_for_float32(stack: ExitStack) -> None:
     torch sends them there only if oneDNN is allowed to round them to bfloat16. It takes that up only with Intel's AMX.
     """
     if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
-        products: Any = torch.backends.mkldnn.matmul
+        products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         stack.callback(setattr, products, "fp32_precision", before := products.fp32_precision)
         products.fp32_precision = "bf16"
         fine = torch.full((128, 128), 1 + 2**-12)
