@@ -16,7 +16,7 @@ from tasks.rewards.relabel import Labeller
 
 Reader = Callable[[Sequence[int]], Iterable[tuple[int, Episode]]]
 """Gives the episodes with these numbers, each with its number."""
-_WORTH_WORKERS, _JOB = 2.0, 0.2
+_WORTH_WORKERS, _JOB = 1.0, 0.2
 """The seconds of work that repay starting a process, and those that a process is given at a time."""
 
 

@@ -132,9 +132,11 @@ def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
         assert reward.function is not None
         old = spaces.unflatten(spaces.join(vectors[step], frames[before]))
         new = spaces.unflatten(spaces.join(vectors[step + 1], frames[after]))
-        return reward.compute(reward.function, old, copy.deepcopy(episode.actions[turn]), new)
+        action = episode.actions[turn]
+        action = action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
+        return reward.compute(reward.function, old, action, new)
 
-    for step, turn in enumerate(episode.action_of_step):
+    for step, turn in enumerate(episode.action_of_step.tolist()):
         value = compute(step, turn, turn, turn + 1)
         must_ignore_images = spaces.images and held[turn] > 1 and step + 1 == episode.ends[turn]
         if must_ignore_images and any(compute(step, turn, frame, frame) != value for frame in (turn, turn + 1)):

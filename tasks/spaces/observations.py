@@ -1,6 +1,7 @@
 """An environment's spaces as the learner and the run folder see them."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -61,6 +62,7 @@ class Spaces:
         self.is_flag = np.repeat(flags, [spaces.flatdim(leaf) for leaf in self._leaves.values()]).astype(bool)
         """Which flat values are always 0 or 1."""
         self.binary = all(flags)
+        self._boxes = _boxes_in(observation)
         self.flatten = flattener(observation, "observation")
         """Gives a flat copy of one observation, or an error that says how it does not fit."""
 
@@ -73,7 +75,10 @@ class Spaces:
         return isinstance(other, Spaces) and self._records() == other._records()
 
     def unflatten(self, observation: np.ndarray) -> Any:
-        return spaces.unflatten(self.observation, observation.copy())
+        """A copy of one flat observation, in the environment's own form."""
+        if self._boxes is None:
+            return spaces.unflatten(self.observation, observation.copy())
+        return {key: observation[part].astype(dtype).reshape(shape) for key, part, dtype, shape in self._boxes}
 
     def split(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Flat observations [..., O] as their vectors and their pixels."""
@@ -172,6 +177,15 @@ def flattener(space: Any, name: str) -> Callable[[Any], np.ndarray]:
     starts = np.ravel(space.start).astype(int)
     bounds, offsets, first = (starts, starts + counts - 1), counts.cumsum() - counts - starts, int(starts[0])
     return one_hot
+
+
+def _boxes_in(space: Space) -> list[tuple[Any, slice, Any, tuple[int, ...]]] | None:
+    """Where each part of a Dict of Boxes lies in the flat form. Gymnasium works that out again at every call."""
+    if not (isinstance(space, spaces.Dict) and all(isinstance(each, spaces.Box) for each in space.values())):
+        return None
+    edges = pairwise(accumulate(map(spaces.flatdim, space.values()), initial=0))
+    boxes: list[tuple[Any, Any]] = list(space.items())
+    return [(key, slice(*ends), box.dtype, box.shape) for (key, box), ends in zip(boxes, edges, strict=True)]
 
 
 def _image_shape(space: Space) -> tuple[int, int, int, int] | None:

@@ -44,6 +44,16 @@ def reported(explored_cartpole, tmp_path_factory):
         return run, run.report()
 
 
+def test_a_second_report_keeps_the_random_baseline_and_a_damaged_one_is_made_again(cartpole, untracked, monkeypatch):
+    run, kept = wm.load(cartpole), cartpole / "report/random-policy.json"
+    page = run.report().read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr("worldmodel.api.report.random_stats", None)
+        assert run.report().read_text() == page
+    kept.write_text("[")
+    assert run.report().read_text() == page
+
+
 def test_the_page_has_its_parts_in_order_and_is_logged(reported):
     run, path = reported
     page = path.read_text()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from dm_control.suite import walker
 from dm_control.utils import rewards as theirs
+from gymnasium.spaces import Box, Dict, flatten, unflatten
 
 from tasks.envs import dmc, registry
 from tasks.envs.recorder import Recorder
@@ -16,6 +17,7 @@ from tasks.physics.scene import SceneState
 from tasks.physics.tolerance import tolerance
 from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
+from tasks.spaces.observations import Spaces
 from tests.tasks.test_relabel import record_with
 
 TASKS = [(domain, task) for domain, task in dmc.suite.ALL_TASKS if task != "escape"]  # escape needs OpenGL
@@ -92,6 +94,15 @@ def test_a_change_to_any_field_of_the_model_is_put_back():
         setattr(model.opt, name, getattr(model.opt, name) + 1)
         put_back()
         assert fields.read() == before, name
+
+
+def test_a_dict_of_boxes_is_flattened_and_unflattened_as_by_gymnasium():
+    space = Dict([("z", Box(-1, 1, (2, 3))), ("a", Box(-1, 1, (), np.float64)), ("n", Box(0, 9, (2,), np.int64))])
+    ours, value = Spaces(space, Box(-1, 1)), space.sample()
+    np.testing.assert_array_equal(flat := ours.flatten(value), flatten(space, value), strict=True)
+    for (key, part), expected in zip(ours.unflatten(flat).items(), unflatten(space, flat).items(), strict=True):
+        assert key == expected[0] and not np.shares_memory(part, flat)
+        np.testing.assert_array_equal(part, expected[1], strict=True)
 
 
 def test_an_unstable_step_is_still_reported():

@@ -76,8 +76,8 @@ class Origin(NamedTuple):
 
 
 def quickened(config: Config, preview: bool, going_on: bool) -> Config:
-    if preview or going_on:
-        return (_PREVIEW if preview else _GOING_ON).of(config)
+    if preview or going_on:  # so few updates would not repay compiling
+        return (_PREVIEW if preview else _GOING_ON).of(config).override({"compute.compile": False})
     return config
 
 

@@ -13,7 +13,13 @@ from tasks.errors import UserError
 from tasks.spaces.observations import ImageSpec
 from worldmodel.adaptation.identity import data_of
 from worldmodel.api.policy import Policy
-from worldmodel.evaluation.exploration_stats import audit, exploration_stats, random_stats
+from worldmodel.evaluation.exploration_stats import (
+    RANDOM_STEPS,
+    ExplorationStats,
+    audit,
+    exploration_stats,
+    random_stats,
+)
 from worldmodel.evaluation.open_loop import open_loop
 from worldmodel.progress import track
 from worldmodel.report import figures, html
@@ -22,6 +28,7 @@ from worldmodel.report.video import Video
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.atomic import write_atomically
 from worldmodel.runs.context import RunContext
+from worldmodel.runs.folder import read_json, versions, write_json
 from worldmodel.runs.summary import by_environment, summarise
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
@@ -97,7 +104,7 @@ def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[d
     found = exploration_stats(context, cell)
     all_stats, shown = {context.config.explorer: found}, dict[str, Any](cells=len(found.visits))
     try:
-        all_stats["random policy"] = random = random_stats(context, steps, cell)
+        all_stats["random policy"] = random = _random_policy(context, steps, cell)
         shown |= {"random_steps": random.steps, "random_cells": len(random.visits), "audit": audit(found, random, rows)}
         shown["cells_then"] = int(found.coverage_at(random.steps))
     except UserError as error:
@@ -105,6 +112,20 @@ def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[d
     grids = {name: np.linspace(0, each.steps, 200) for name, each in all_stats.items()}
     lines = [Line(name, grids[name], each.coverage_at(grids[name])) for name, each in all_stats.items()]
     return shown | {"figure": figures.panels({"Cells reached": lines}, "Simulator steps")}
+
+
+def _random_policy(context: RunContext, steps: int, cell: CellOf | None) -> ExplorationStats:
+    """Most of a report's time. It is kept for the next, unless the user's code, which may change, has a part in it."""
+    if cell or not context.environment().builtin:
+        return random_stats(context, steps, cell)
+    path = context.folder.report.with_name("random-policy.json")
+    key = [context.folder.manifest["id"], min(steps, RANDOM_STEPS), versions()]
+    with suppress(UserError, KeyError, TypeError):
+        if (kept := read_json(path))["key"] == key:
+            return ExplorationStats(**kept["stats"] | {"visits": np.array(kept["stats"]["visits"])})
+    found = random_stats(context, steps)
+    write_json(path, {"key": key, "stats": vars(found) | {"visits": found.visits.tolist()}})
+    return found
 
 
 def _budgets(adaptations: list[AdaptationFolder]) -> bytes | None:
