@@ -82,7 +82,7 @@ class ActorCritic(Planner):
         self._predict, self._continues = model.dynamics.imagine_step, model.continues
         self._noise_size = model.dynamics.noise_size
         self.streams, self._streams = nn.ModuleList(streams), list(streams)
-        self.capturable = all(stream.capturable for stream in streams)
+        self.capturable = self.portable = all(stream.capturable for stream in streams)
         self.actor = Actor(model, settings.units, members, context_size).to(model.device)
         inputs = model.latent_size + context_size
         critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in streams)

@@ -1,6 +1,7 @@
 """The interface of a planner, and the agent that joins one to a world model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ class Planner(nn.Module, ABC):
 
     capturable = True
     """Whether `learn` keeps to the rules of a CUDA graph."""
+    portable = False
+    """Whether `learn` may run in another process, which shares this planner's tensors and sees no other change."""
 
     def __init__(self, action_size: int) -> None:
         super().__init__()
@@ -43,6 +46,10 @@ class Planner(nn.Module, ABC):
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
         return {}
+
+    def parts(self) -> Mapping[str, "Planner"]:
+        """The planners whose `learn` calls make up this one's, by name. They share no state, and may learn at once."""
+        return {"": self}
 
 
 class AgentState(NamedTuple):

@@ -1,6 +1,7 @@
 """Random actions: as the baseline, and mixed into an explorer's."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -60,6 +61,9 @@ class StickyRandomActions(Planner):
 
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         self.planner.watch(fresh, first, latent)
+
+    def parts(self) -> Mapping[str, Planner]:
+        return self.planner.parts()
 
     def learn(self, encoded: EncodedBatch) -> Metrics:
         return self.planner.learn(encoded)

@@ -41,5 +41,8 @@ class SharedEnvironments(Planner):
         for explorer in self._explorers.values():
             explorer.watch(fresh, first, latent)
 
+    def parts(self) -> Mapping[str, Planner]:
+        return self._explorers
+
     def learn(self, encoded: EncodedBatch) -> Metrics:
         return named_metrics({name: explorer.learn(encoded) for name, explorer in self._explorers.items()})

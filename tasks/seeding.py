@@ -14,6 +14,7 @@ class SeedStream(IntEnum):
     FORECAST = 3
     RANKS = 4
     RANDOM_BASELINE = 5
+    UPDATES = 6
 
 
 def episode_seed(*path: int) -> int:

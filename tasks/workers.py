@@ -4,6 +4,8 @@ Workers are fresh interpreters, not `multiprocessing` children: they never impor
 module, so scripts need no `__main__` guard, and they inherit no GL or OpenMP state.
 """
 
+import ctypes
+import functools
 import importlib
 import math
 import os
@@ -37,6 +39,11 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 class WorkerLost(RunError):
     """A worker process died, or hung."""
 
@@ -67,6 +74,8 @@ class _Local:
     def send(self, *arguments: Any) -> None:
         self._arguments = arguments
 
+    wake = send
+
     def receive(self) -> Any:
         return self._target(*self._arguments)
 
@@ -91,6 +100,17 @@ class Process:
         with suppress(OSError):  # `receive` reports the death
             pickle.dump(arguments, self._requests)
             self._requests.flush()
+
+    def wake(self, *arguments: Any) -> None:
+        """`send`, for a caller that goes on working. Linux expects it to wait, and would give the worker its core."""
+        if sys.platform != "linux" or len(cores := os.sched_getaffinity(0)) == 1:
+            self.send(*arguments)
+            return
+        with suppress(OSError):
+            os.sched_setaffinity(self._process.pid, cores - {_c_library().sched_getcpu()})
+        self.send(*arguments)
+        with suppress(OSError):
+            os.sched_setaffinity(self._process.pid, cores)
 
     def fileno(self) -> int:
         return self._replies.fileno()

@@ -42,7 +42,7 @@ class VectorEnv:
     def _send(self, method: str, calls: dict[int, tuple[Any, ...]]) -> None:
         count = len(self._workers)
         for number, worker in enumerate(self._workers):
-            worker.send(method, {index: call for index, call in calls.items() if index % count == number})
+            worker.wake(method, {index: call for index, call in calls.items() if index % count == number})
 
     def _receive(self) -> dict[int, Any]:
         return dict(sorted(item for worker in self._workers for item in worker.receive().items()))

@@ -100,12 +100,8 @@ def test_members_compute_what_they_would_alone():
 
 
 def test_clipping_treats_each_member_apart():
-    first, second = clip_by_member([tensor([[3.0], [0.3], [30]]), tensor([[4.0], [0.4], [40]])], limit=1)
-    assert_close(torch.cat([first, second], 1), tensor([[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]]))
-
-
-def test_clipping_one_member():
-    assert_close(clip_by_member([tensor([[3.0]]), tensor([[4.0]])], limit=1), [tensor([[0.6]]), tensor([[0.8]])])
+    clipped = clip_by_member(tensor([[3.0, 4], [0.3, 0.4], [30, 40]]), limit=1)
+    assert_close(clipped, tensor([[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]]))
 
 
 def test_soap_is_adam_until_its_first_turn():

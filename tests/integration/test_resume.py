@@ -133,13 +133,13 @@ def test_after_kill_9_no_worker_is_left_and_the_command_ends_as_the_unbroken_one
     settings = SHORT | {"steps": 3000}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     command = [sys.executable, "-m", "worldmodel", "explore", "dmc/cartpole", "--out", tmp_path / "run", *flags]
-    with psutil.Popen([*command, "--compute.workers=1"], stderr=subprocess.DEVNULL) as process:
+    with psutil.Popen([*command, "--compute.workers=1", "--compute.learners=1"], stderr=subprocess.DEVNULL) as process:
         while not RunFolder(tmp_path / "run").progress().steps:
             assert process.poll() is None
             time.sleep(0.01)
         workers = process.children()
         process.kill()
-    assert len(workers) == 1
+    assert len(workers) == 2
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, timeout=3)[1])
     assert wm.load(tmp_path / "run").info()["steps"] < 3000
     runs = [wm.explore("dmc/cartpole", out=tmp_path / name, **settings) for name in ("run", "unbroken")]
@@ -169,6 +169,7 @@ def faulty(fault):
     ],
 )
 def test_a_fault_in_the_environment_is_named_and_the_last_checkpoint_loads(fault, compute, raised, message, tmp_path):
+    compute = compute | {"learners": 0}
     with pytest.raises(raised, match=message):
         wm.explore(faulty(fault), out=tmp_path / "run", preset="tiny", save={"every": 300}, compute=compute)
     run = wm.load(tmp_path / "run")

@@ -15,6 +15,7 @@ from planners.reward_head import RewardHead
 from planners.reward_streams import TaskReward
 from tests.environments import Dot, Slider
 from tests.learners import exploration
+from worldmodel.core.nn.copies import frozen_view
 from worldmodel.runs.checkpoints import read_tensors
 
 pytestmark = pytest.mark.usefixtures("untracked")
@@ -130,7 +131,7 @@ def test_one_policy_follows_its_context():
     module = exploration(explorer="random")
     for _ in range(150):
         module.learn()
-    model = module.agent.model
+    model = frozen_view(module.learner.model)
     head = RewardHead(model, 32, context_size=1)
     head.scale.fill_(1)
     policy = ActorCritic(model, [TaskReward(head)], module.config.adapt.actor, context_size=1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from worldmodel.core.config_types import Fraction, Length, Positive, Size, Weight
-from worldmodel.core.encoders import Encoder, pooled, segment_sizes
+from worldmodel.core.encoders import pooled, segment_sizes
 from worldmodel.core.ensemble import resampled
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -58,6 +58,17 @@ class EncodedBatch(NamedTuple):
     latent: Tensor
     embedding: Tensor
 
+    @classmethod
+    def zeros(cls, model: WorldModel, length: int, batch: int) -> "EncodedBatch":
+        def of(*size: int) -> Tensor:
+            return torch.zeros(length, batch, *size, device=model.device)
+
+        rows = Batch(of(model.spaces.observation_size), of(model.action_size), of(), of(), of())
+        return cls(rows, of(model.latent_size), of(model.embedding_size))
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.batch, self.latent, self.embedding]
+
 
 class ModelLearner(nn.Module):
     error: Tensor
@@ -85,13 +96,17 @@ class ModelLearner(nn.Module):
         """One step on reconstruction, prediction, continuation and KL. `batch.reward` is not read."""
         model = self.model
         model.normaliser.track(batch.observation)
-        target = model.normaliser(batch.observation)
-        embedding = _embed(model.encoder, target)
+        target, embedding = _embed(model, batch.observation)
         latent, posterior = self._observe(batch, embedding)
         loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
         self.optimiser.minimise(loss)
         self.error.lerp_(pooled(error, self._sizes), _ERROR_RATE)
         return EncodedBatch(batch, latent.detach(), embedding.detach()), metrics
+
+    @torch.no_grad()
+    def encode(self, batch: Batch) -> EncodedBatch:
+        embedding = self.model.embed(batch.observation)
+        return EncodedBatch(batch, self._observe(batch, embedding)[0], embedding)
 
     def learn_ensemble(self, encoded: EncodedBatch) -> Metrics:
         """Each member predicts e[t+1] from s[t] and a[t], on its own share of the batch's sequences."""
@@ -177,6 +192,7 @@ def kl_scale(features: int) -> float:
 
 
 @compiled
-def _embed(encoder: Encoder, standard: Tensor) -> Tensor:
-    embedding: Tensor = encoder(standard)
-    return embedding
+def _embed(model: WorldModel, observation: Tensor) -> tuple[Tensor, Tensor]:
+    """The standardised observation, and its embedding."""
+    standard = model.normaliser(observation)
+    return standard, model.encoder(standard)

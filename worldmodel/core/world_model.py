@@ -60,6 +60,7 @@ class WorldModel(nn.Module):
             settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell
         )
         self.latent_size, self.action_size = self.dynamics.latent_size, action_size
+        self.embedding_size = embedding
         self.decoder = Decoder(spaces, units, settings.cnn_depth, self.latent_size)
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
         nn.init.constant_(self.continuation.output.bias, 3)

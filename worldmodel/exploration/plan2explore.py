@@ -1,15 +1,18 @@
 """Plan2Explore, as a LightningModule."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from planners.base import Agent
+from planners.reward_streams import named_metrics
 from tasks.envs.vector import VectorEnv
-from worldmodel.core.model_learner import Metrics, ModelLearner
-from worldmodel.core.nn.copies import frozen_view
+from worldmodel.core.model_learner import EncodedBatch, Metrics, ModelLearner
+from worldmodel.core.nn.compute import sharing_cores
+from worldmodel.core.nn.copies import hard_update, target_copy
 from worldmodel.core.nn.cuda_graph import CudaGraph
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.soap import optimisers_of
@@ -17,10 +20,24 @@ from worldmodel.core.replay_buffer import ReplayBuffer
 from worldmodel.core.world_model import WorldModel
 from worldmodel.exploration.base import ExplorationSpec, ExplorerModule
 from worldmodel.exploration.collector import Collector
+from worldmodel.exploration.side_by_side import Job, SideBySide
+from worldmodel.runs.checkpoints import prefixed
+
+
+def learn_world_model(learner: ModelLearner, newest: EncodedBatch) -> Metrics:
+    """One update on `newest.batch`, which leaves the model's reading of that batch in `newest`."""
+    encoded, metrics = learner.learn_model(newest.batch)  # reconstruction, prediction, continuation, KL
+    metrics |= learner.learn_ensemble(encoded)  # one-step predictors of the next embedding
+    learner.update_average()
+    torch._foreach_copy_([newest.latent, newest.embedding], [encoded.latent, encoded.embedding])
+    return metrics
 
 
 class Plan2Explore(ExplorerModule):
-    """A training step is one round: the environments take an action each while the learner updates."""
+    """A training step is one round: the environments take an action each while the learner updates.
+
+    The agent and its explorers use a copy of the world model that is one update old, so that all can work at once.
+    """
 
     collector: Collector
 
@@ -28,13 +45,18 @@ class Plan2Explore(ExplorerModule):
         super().__init__(spec, device, dist)
         config, self.updates = spec.config, 0
         model = WorldModel(spec.spaces, config.model).to(device)
-        self.learner, following = ModelLearner(model, config.train), frozen_view(model)
+        self.learner, following = ModelLearner(model, config.train), target_copy(model)
         assert spec.explorer.imagination
         self.explorer = spec.explorer.imagination(config.imagination_config(spec.spaces), following)
         self.agent = Agent(following, self.explorer)
         self.replay = ReplayBuffer(
             config.replay_rows(spec.spaces), spec.spaces, device, spec.folder.path if spec.spill else None
         )
+        self._newest, self._previous = (
+            EncodedBatch.zeros(model, config.train.length, config.train.batch) for _ in range(2)
+        )
+        self._has_newest = False
+        self.learners = SideBySide(self.jobs(), device, config.seed, dist.rank)
         self._captured_update = CudaGraph(
             self.update, device, self.explorer.capturable and not spec.spill and dist.world_size == 1
         )
@@ -43,14 +65,24 @@ class Plan2Explore(ExplorerModule):
         self._totals: Metrics = {}
         self._summed = 0
 
+    def jobs(self) -> list[Job]:
+        model = Job(partial(learn_world_model, self.learner, self._newest), portable=True)
+        # Each explorer seeks its objective, such as the ensemble's disagreement, in imagination.
+        parts = self.explorer.parts().values()
+        return [model, *(Job(partial(part.learn, self._previous), part.portable) for part in parts)]
+
     def update(self) -> Metrics:
         """The whole method. On a GPU this is one CUDA graph."""
-        batch = self.replay.sample(self.config.train.batch, self.config.train.length)
-        encoded, metrics = self.learner.learn_model(batch)  # reconstruction, prediction, continuation, KL
-        metrics |= self.learner.learn_ensemble(encoded)  # one-step predictors of the next embedding
-        metrics |= self.explorer.learn(encoded)  # seek their disagreement, in imagination
-        self.learner.update_average()
-        return metrics
+        batch, newest = self.replay.sample(self.config.train.batch, self.config.train.length), self._newest
+        self._wait_for_model()
+        if not self._has_newest:
+            torch._foreach_copy_(newest.tensors(), self.learner.encode(batch).tensors())
+            self._has_newest = True
+        hard_update(self.agent.model, self.learner.model)
+        torch._foreach_copy_(self._previous.tensors(), newest.tensors())
+        torch._foreach_copy_(newest.batch, batch)
+        of_model, *of_explorers = self.learners()  # the model on the newest batch, and explorers on the previous one
+        return of_model | named_metrics(dict(zip(self.explorer.parts(), of_explorers, strict=False)))
 
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
@@ -66,38 +98,79 @@ class Plan2Explore(ExplorerModule):
                 self.learn()
         with self.timed("environments"):
             self.collector.finish_round()
+        if self.spec.hooks.callbacks:  # they may read or change the weights
+            with self.timed("learning"):
+                self._wait_for_model()
 
     def learn(self) -> None:
         """One update, and the bookkeeping that a graph cannot hold."""
-        for name, value in self._captured_update().items():
-            self._totals[name] = self._totals.get(name, 0) + value
+        self._add(self._captured_update())
         self._summed += 1
         self.updates += 1
         if self.dist.world_size > 1:  # normalisers and temperatures, which no gradient moves
             buffers = [buffer for buffer in self.buffers() if buffer.is_floating_point()]
             torch._foreach_copy_(buffers, self.dist.mean(buffers))
 
+    def read_checkpoint(self) -> dict[str, Tensor]:
+        saved = super().read_checkpoint()
+        hard_update(self.agent.model, self.learner.model)
+        self._has_newest = "encoded/0" in saved  # a finished run has none, and nor has one of format 1
+        if self._has_newest:
+            for name, tensor in self._in_transit().items():
+                tensor.copy_(saved[name].view(tensor.dtype).view(tensor.shape))
+        return saved
+
+    def save(self, final: bool) -> None:
+        self._wait_for_model()
+        super().save(final)
+
     @contextmanager
     def collecting(self, saved: dict[str, Tensor]) -> Iterator[None]:
         config, compute = self.config, self.config.compute
-        processes = compute.processes(reserved=1, sharers=config.devices)
-        batch = VectorEnv(self.spec.recorder(), config.collect.envs, processes, compute.worker_timeout)
-        with closing(batch):
+        jobs, size = len(self.learners.jobs), config.product_size(self.spec.spaces)
+        # A GPU runs one graph, and ranks must average their gradients in one order.
+        spread = self.device.type == "cpu" and self.dist.world_size == 1
+        learners = compute.learning_processes(jobs, size) if spread else 0
+        processes = compute.processes(reserved=1 + learners, sharers=config.devices)
+        self.learners.calls = self.updates
+        with ExitStack() as stack:
+            stack.enter_context(
+                self.learners.spread(learners, stack.enter_context(sharing_cores(compute, 1 + learners)))
+            )
+            batch = VectorEnv(self.spec.recorder(), config.collect.envs, processes, compute.worker_timeout)
+            stack.enter_context(closing(batch))
             self.collector = Collector(batch, self.agent, self.replay, config, self.dist)
             self.episode_log = self.collector.open(self.spec.folder, saved, self.spec.exact)
             yield
 
     def under_way(self) -> dict[str, Tensor]:
-        return self.collector.state()
+        # As bytes, since a reward that exploring never reads need not be finite.
+        in_transit = self._in_transit() if self._has_newest else {}
+        return self.collector.state() | {name: x.cpu().flatten().view(torch.uint8) for name, x in in_transit.items()}
 
     def cut(self) -> None:
         self.collector.cut()
 
     def kept_model(self) -> WorldModel:
+        self._wait_for_model()
         return self.learner.average
 
     def take_metrics(self) -> dict[str, float]:
         """The means since the last call. Only here are they read from the device."""
+        self._wait_for_model()
         means = {name: total.item() / self._summed for name, total in self._totals.items()}
         self._totals, self._summed = {}, 0
         return means
+
+    def _wait_for_model(self) -> None:
+        """In a worker, the model's update goes on while this process acts."""
+        self._add(self.learners.wait())
+
+    def _add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            self._totals[name] = self._totals.get(name, 0) + value
+
+    def _in_transit(self) -> dict[str, Tensor]:
+        """What the lag adds to a checkpoint: the batch that the explorers have yet to see, and their model."""
+        encoded = {str(index): tensor for index, tensor in enumerate(self._newest.tensors())}
+        return prefixed("encoded", encoded) | prefixed("model", self.agent.model.state_dict())

@@ -16,6 +16,7 @@ from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
 
 _BASE_MEMORY, _WORKER_MEMORY, _INSTANCE_MEMORY = 1_500_000_000, 200_000_000, 20_000
+_LEARNER_MEMORY = 600_000_000
 _LOADING = 5
 """Loading a MuJoCo model takes this many times its size, and a process keeps much of that."""
 _BYTES_A_BATCH_VALUE, _BYTES_A_WEIGHT, _BYTES_AN_ACTIVATION = 48, 64, 24
@@ -50,6 +51,10 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     device = config.compute.resolve_device()
     on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or free_memory()) / config.devices
     on_host |= {} if on_gpu else learning
+    if modelled and not on_gpu and config.devices * config.nodes == 1:
+        jobs = 2 + config.explorer.count(",")
+        learners = config.compute.learning_processes(jobs, config.product_size(spaces))
+        on_host["compute.learners"] = learners * _LEARNER_MEMORY
     free_on_gpu, needed_on_gpu = (torch.cuda.mem_get_info(device)[0], sum(learning.values())) if on_gpu else (0, 0)
     free_beside = free_on_gpu - needed_on_gpu if on_gpu else free - _BASE_MEMORY - sum(on_host.values())
     pixels = rows * spaces.pixel_size

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -19,9 +19,13 @@ from worldmodel.core.config_types import Count, Positive, Size
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have checked the shapes already
+_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,  # the shapes have been checked already
+    "cpp.use_decompose_tanh": True,  # from one exp, at a third of the cost
+}
 _CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCT_SIZE_PER_THREAD = 3_000_000
+_FEW_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class ComputeSettings:
     """Threads for torch. By default there are as many as the matrix products are large enough to keep busy."""
     workers: Count | None = None
     """Processes that step environments and relabel; 0 uses this one. By default it follows the cores."""
+    learners: Count | None = None
+    """Further processes for the model and the explorers to learn in. By default it follows the cores and `workers`."""
     worker_timeout: Positive = 300
     """Seconds after which a worker that has not finished one round of actions counts as hung."""
     memory: Size | None = None
@@ -48,17 +54,26 @@ class ComputeSettings:
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device())
 
+    def learning_processes(self, jobs: int, product_size: int) -> int:
+        """How many of an update's `jobs` to move to other processes. Large products use the cores better as threads."""
+        cores = available_cores()
+        if self.learners is not None:
+            return min(self.learners, jobs - 1)
+        alone = self.workers == 0 or cores == 1 or (self.threads or product_size // _PRODUCT_SIZE_PER_THREAD) > cores
+        return 0 if alone else min(cores, jobs - 1)
+
     def processes(self, reserved: int, sharers: int = 1) -> int:
         """How many workers to start with one of `sharers` shares of the cores, `reserved` of which have other work."""
         if self.workers is not None:
             return self.workers
         cores = available_cores() // sharers
-        return min(cores - reserved, 16) if cores > 1 else 0
+        return min(max(cores - reserved, 1), 16) if cores > 1 else 0
 
 
 class _Mode:
     bfloat16 = False
     compile = False
+    onednn = False
 
 
 _mode = _Mode()
@@ -90,6 +105,18 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
         torch.set_num_threads(threads)
 
 
+@contextmanager
+def sharing_cores(settings: ComputeSettings, processes: int) -> Iterator[ComputeSettings]:
+    """Keep to the threads that are left for each of so many processes. Gives the settings for the others."""
+    before = torch.get_num_threads()
+    threads = settings.threads or min(before, max(available_cores() // processes, 1))
+    torch.set_num_threads(threads)
+    try:
+        yield replace(settings, threads=threads)
+    finally:
+        torch.set_num_threads(before)
+
+
 def free_memory() -> int:
     free = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError):  # a container's limit, which the machine's figure knows nothing of
@@ -109,6 +136,20 @@ def fast_dtype() -> torch.dtype:
 
 def fast_product(x: Tensor, weight: Tensor) -> Tensor:
     return x.bfloat16() @ weight.bfloat16() if _mode.bfloat16 else x @ weight
+
+
+@contextmanager
+def products_with(rows: int) -> Iterator[None]:
+    """Surround many small products. With few rows, oneDNN takes longer to set one up than MKL takes over it."""
+    if not _mode.onednn or rows > _FEW_ROWS:
+        yield
+        return
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    products.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        products.fp32_precision = "bf16"
 
 
 def compiles() -> bool:
@@ -184,9 +225,11 @@ def _use_onednn_for_float32(stack: ExitStack) -> None:
     if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
         products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         stack.callback(setattr, products, "fp32_precision", before := products.fp32_precision)
+        stack.callback(setattr, _mode, "onednn", _mode.onednn)
         products.fp32_precision = "bf16"
         fine = torch.full((128, 128), 1 + 2**-12)
-        if not torch.equal(fine @ torch.eye(128), fine):  # a oneDNN that rounds after all
+        _mode.onednn = torch.equal(fine @ torch.eye(128), fine)
+        if not _mode.onednn:  # it rounds after all
             products.fp32_precision = before
 
 

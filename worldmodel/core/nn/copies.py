@@ -26,10 +26,15 @@ def target_copy(network: Network) -> Network:
 @torch.no_grad()
 def ema_update(slow: nn.Module, fast: nn.Module, rate: float) -> None:
     """slow ← slow + rate · (fast − slow), for weights and buffers."""
+    torch._foreach_lerp_(_tensors(slow), _tensors(fast), rate)
 
-    def tensors(network: nn.Module) -> list[Tensor]:
-        # This runs in every update, and `parameters()` and `buffers()` would each walk the modules again.
-        found = (each for part in network.modules() for each in (*part._parameters.values(), *part._buffers.values()))
-        return [each for each in found if each is not None and each.is_floating_point()]
 
-    torch._foreach_lerp_(tensors(slow), tensors(fast), rate)
+@torch.no_grad()
+def hard_update(target: nn.Module, network: nn.Module) -> None:
+    torch._foreach_copy_(_tensors(target), _tensors(network))
+
+
+def _tensors(network: nn.Module) -> list[Tensor]:
+    # This runs in every update, and `parameters()` and `buffers()` would each walk the modules again.
+    found = (each for part in network.modules() for each in (*part._parameters.values(), *part._buffers.values()))
+    return [each for each in found if each is not None and each.is_floating_point()]

@@ -44,11 +44,12 @@ class _Scan(torch.autograd.Function):
         fixed = {node: weight.detach() for node, weight in stages.weights.items()}
         stages.prepare(fixed)
         state, steps = state.detach(), []
-        for now in zip(*(each.detach() for each in rest[: len(stages.inputs)]), strict=True):
-            values = fixed | {stages.state: state} | dict(zip(stages.inputs, now, strict=True))
-            stages.forward(values)
-            state = values[stages.outputs[0]]
-            steps.append(values)
+        with compute.products_with(state[..., 0].numel()):
+            for now in zip(*(each.detach() for each in rest[: len(stages.inputs)]), strict=True):
+                values = fixed | {stages.state: state} | dict(zip(stages.inputs, now, strict=True))
+                stages.forward(values)
+                state = values[stages.outputs[0]]
+                steps.append(values)
         ctx.stages, ctx.steps = stages, steps
         outputs = {node: torch.stack([values[node] for values in steps]) for node in stages.outputs}
         ctx.mark_non_differentiable(*(outputs[node] for node in outputs if node not in stages.differentiable))
@@ -63,8 +64,9 @@ class _Scan(torch.autograd.Function):
             for values, now in zip(steps, gradient.contiguous(), strict=True):
                 values[node] = now
         carried = torch.zeros_like(steps[0][stages.state])
-        for values in reversed(steps):
-            values[stages.later_gradient] = carried
-            stages.backward(values)
-            carried = values[stages.state_gradient] if stages.state_gradient else carried
+        with compute.products_with(carried[..., 0].numel()):
+            for values in reversed(steps):
+                values[stages.later_gradient] = carried
+                stages.backward(values)
+                carried = values[stages.state_gradient] if stages.state_gradient else carried
         return None, carried, *stages.finish(steps)

@@ -4,6 +4,7 @@ On networks this small it costs little beside the gradient itself, and needs far
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -45,13 +46,16 @@ class Soap(torch.optim.Optimizer):
         self._members, self._rotates = members, kind == "soap"
         self.dist = DistributedContext()
         """The processes whose gradients are averaged."""
-        self._bases: dict[Tensor, _Basis] = {}
+        self._work: dict[int, _Workspace] = {}
         options = {"lr": lr, "clip": clip, "momentum": momentum, "weight_decay": weight_decay, "updates": 0}
         super().__init__(params, options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in ("_members", "_rotates", "dist")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._bases = {}  # `load_state_dict` comes through here, with new tensors
+        self._work = {}  # `load_state_dict` comes through here, with new tensors
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -84,45 +88,65 @@ class Soap(torch.optim.Optimizer):
     def load_moments(self, moments: Mapping[str, Tensor]) -> None:
         for name, value in self.moments().items():
             value.copy_(moments[name])
-        for basis in self._bases.values():
-            basis.refresh()
+        for work in self._work.values():
+            for basis in work.bases.values():
+                basis.refresh()
         for group in self.param_groups:
             group["updates"] = int(self.state[group["params"][0]]["count"])
 
     def _by_member(self, tensor: Tensor) -> Tensor:
         return tensor if self._members else _as_one_member(tensor)
 
-    def _basis(self, parameter: Tensor) -> "_Basis | None":
-        if parameter not in self._bases and "left" in self.state[parameter]:
-            self._bases[parameter] = _Basis(self.state[parameter])
-        return self._bases.get(parameter)
-
     def _step_group(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        weights, states = [self._by_member(each) for each in parameters], [self.state[each] for each in parameters]
-        gradients = [self._by_member(each.grad.contiguous()) for each in parameters]
-        gradients = clip_by_member(self.dist.mean(gradients), group["clip"])
-        bases = [self._basis(each) for each in parameters]
-        rotated = [basis.into(each) if basis else each for each, basis in zip(gradients, bases, strict=True)]
-        # torch's fused Adam, stepping from zero, leaves the step itself.
-        steps = [torch.zeros_like(gradient) for gradient in rotated]
-        means, squares, counts = ([state[key] for state in states] for key in ("mean", "squares", "count"))
-        torch._foreach_add_(counts, 1)
-        torch._fused_adam_(
-            steps, rotated, means, squares, [], counts, amsgrad=False, maximize=False,
-            beta1=group["momentum"], beta2=0.99, eps=1e-8, weight_decay=0, lr=group["lr"],
-        )  # fmt: skip
+        work, key = self._work.get(id(group)), list(map(id, parameters))
+        if work is None or work.key != key:
+            self._work[id(group)] = work = _Workspace(key, [self.state[each] for each in parameters])
+        weights = [self._by_member(each) for each in parameters]
+        torch._foreach_copy_(work.gradients, [self._by_member(each.grad.contiguous()) for each in parameters])
+        if self.dist.world_size > 1:
+            work.joined.copy_(self.dist.mean([work.joined])[0])
+        clip_by_member(work.joined, group["clip"])
         if group["weight_decay"] and (matrices := [weight for weight in weights if weight.ndim == 3]):
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-        steps = [basis.out_of(step) if basis else step for step, basis in zip(steps, bases, strict=True)]
-        torch._foreach_add_(weights, steps)
-        outside_graph(lambda: _track_bases(group, gradients, bases))
+
+        # Adam moves a rotated matrix from zero, which leaves its step. It moves any other weight itself.
+        moved, rotated = (
+            list(weights),
+            [each.contiguous() if i not in work.bases else each for i, each in enumerate(work.gradients)],
+        )
+        with compute.products_with(_NARROW):
+            for index, basis in work.bases.items():
+                moved[index], rotated[index] = basis.step.zero_(), basis.into(rotated[index])
+            torch._foreach_add_(work.counts, 1)
+            torch._fused_adam_(
+                moved, rotated, work.means, work.squares, [], work.counts, amsgrad=False, maximize=False,
+                beta1=group["momentum"], beta2=0.99, eps=1e-8, weight_decay=0, lr=group["lr"],
+            )  # fmt: skip
+            for index, basis in work.bases.items():
+                weights[index].add_(basis.out_of(basis.step))
+        outside_graph(lambda: _track_bases(group, work))
+
+
+class _Workspace:
+    """What every step needs for the same parameters. On small networks, making it anew would be a fifth of the step."""
+
+    def __init__(self, key: list[int], states: list[dict[str, Tensor]]) -> None:
+        self.key = key
+        self.means, self.squares, self.counts = (
+            [state[key] for state in states] for key in ("mean", "squares", "count")
+        )
+        self.joined = torch.cat([mean.flatten(1) for mean in self.means], 1)
+        """Each member's whole gradient, of which `gradients` are views."""
+        parts = self.joined.split([mean[0].numel() for mean in self.means], 1)
+        self.gradients = [part.view(mean.shape) for part, mean in zip(parts, self.means, strict=True)]
+        self.bases = {index: _Basis(state) for index, state in enumerate(states) if "left" in state}
 
 
 class _Basis:
     """A matrix's eigenbases, held at the precision that they multiply in. `state` has the float32 originals."""
 
     def __init__(self, state: dict[str, Tensor]) -> None:
-        self.state = state
+        self.state, self.step = state, torch.zeros_like(state["mean"])
         self._dtype = torch.float32 if min(state["mean"].shape[1:]) < _NARROW else compute.fast_dtype()
         self._left, self._right = state["left"].to(self._dtype), state["right"].to(self._dtype)
         self._left_inverse, self._right_inverse = self._left.mT, self._right.mT
@@ -138,14 +162,16 @@ class _Basis:
         return self._left.bmm(matrix.to(self._dtype)).bmm(self._right_inverse).float()
 
 
-def _track_bases(group: dict[str, Any], gradients: list[Tensor], bases: list[_Basis | None]) -> None:
+def _track_bases(group: dict[str, Any], work: _Workspace) -> None:
     """Follow the gradients' covariances, and now and then rotate to their eigenbases."""
     group["updates"] = updates = group["updates"] + 1
-    for gradient, basis in zip(gradients, bases, strict=True):
-        if basis and updates % _COVARIANCE_EVERY == 1:
+    if updates % _COVARIANCE_EVERY == 1:
+        for index, basis in work.bases.items():
+            gradient = work.gradients[index].contiguous()
             for side, g in (("left", gradient), ("right", gradient.mT)):
                 basis.state[f"{side}_covariance"].lerp_(g.bmm(g.mT), _COVARIANCE_RATE)
-        if basis and (updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16)):
+    if updates % _EIGENBASIS_EVERY == 0 or updates in (4, 16):
+        for basis in work.bases.values():
             _rotate_basis(basis.state)
             basis.refresh()
 
@@ -160,14 +186,9 @@ def optimisers_of(module: nn.Module) -> dict[str, Soap]:
     }
 
 
-def clip_by_member(gradients: list[Tensor], limit: float) -> list[Tensor]:
-    """Scale each member's gradient, over all its parameters, to a norm of at most `limit`."""
-    if len(gradients[0]) == 1:  # the same, in fewer calls
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        return list(torch._foreach_mul(gradients, limit / norm.clamp(min=limit)))
-    norms = torch.stack([torch.linalg.vector_norm(gradient.flatten(1), dim=1) for gradient in gradients])
-    scale = limit / torch.linalg.vector_norm(norms, dim=0).clamp(min=limit)
-    return [gradient * scale.view(-1, *[1] * (gradient.ndim - 1)) for gradient in gradients]
+def clip_by_member(gradient: Tensor, limit: float) -> Tensor:
+    """Scale each member's gradient [M, values] to a norm of at most `limit`, in place."""
+    return gradient.mul_(limit / torch.linalg.vector_norm(gradient, dim=1, keepdim=True).clamp(min=limit))
 
 
 def _as_one_member(weight: Tensor) -> Tensor:
@@ -195,9 +216,13 @@ def _rotate_basis(moments: dict[str, Tensor]) -> None:
 
 
 def _eigenbasis(covariance: Tensor) -> Tensor:
-    # In float64 with a ridge: float32 can fail to converge where many eigenvalues are zero.
-    matrix = covariance.double().nan_to_num(0, 0, 0)
-    matrix = matrix / matrix.abs().amax((1, 2), keepdim=True).clamp(min=1e-300)
+    matrix = covariance.nan_to_num(0, 0, 0)
+    matrix = matrix / matrix.abs().amax((1, 2), keepdim=True).clamp(min=1e-37)
     ridge = 1e-9 * torch.eye(matrix.shape[-1], device=matrix.device)
-    eigenvectors: Tensor = torch.linalg.eigh(matrix + ridge).eigenvectors
+    with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        eigenvectors: Tensor = torch.linalg.eigh(matrix + ridge).eigenvectors
+        if eigenvectors.isfinite().all():
+            return eigenvectors
+    # float32 is twice as fast, but can fail to converge where many eigenvalues are zero.
+    eigenvectors = torch.linalg.eigh(matrix.double() + ridge).eigenvectors
     return eigenvectors.float()
