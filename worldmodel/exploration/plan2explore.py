@@ -82,7 +82,7 @@ class Plan2Explore(ExplorerModule):
         torch._foreach_copy_(self._previous.tensors(), newest.tensors())
         torch._foreach_copy_(newest.batch, batch)
         of_model, *of_explorers = self.learners()  # the model on the newest batch, and explorers on the previous one
-        return of_model | named_metrics(dict(zip(self.explorer.parts(), of_explorers, strict=False)))
+        return of_model | named_metrics(dict(zip(self.explorer.parts(), of_explorers, strict=True)))
 
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
