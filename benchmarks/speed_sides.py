@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 
+import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -48,6 +49,8 @@ class Stopwatch:
         os.dup2(2, 1)
         self.facts, self.left, self.warm = {}, 5 if block > 1 else 2, False
         self.busy = self.resumed = 0
+        self.helpers = []
+        """Other processes that learn, whose memory counts too."""
 
     def time(self, update):
         began = time.perf_counter()
@@ -63,7 +66,8 @@ class Stopwatch:
         timings = {
             "steps_per_second": self.block * self.steps_per_update / (now - self.resumed),
             "ms_per_update": self.busy / self.block * 1e3,
-            "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            + sum(each.memory_info().rss for each in self.helpers) / 2**20,
         }
         print(json.dumps(timings if self.warm else self.facts), file=self.reports, flush=True)
         if not sys.stdin.readline():
@@ -80,29 +84,40 @@ def ours(config, stopwatch, with_task):
     from worldmodel.adaptation.task_policy import TaskPolicy
     from worldmodel.core.nn import compute
     from worldmodel.exploration import plan2explore, train
+    from worldmodel.exploration.side_by_side import SideBySide
 
     class Timed(plan2explore.Plan2Explore):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             parts = [self.learner.model, self.explorer.planner.actor, self.explorer.planner.critics]
             if with_task:
+                # One step of the reward head, then one of the task's actor and critic, as a second explorer would take.
                 self.task = TaskPolicy(self.agent.model, config.adapt)
                 parts += [self.task.reward.head, self.task.policy.actor, self.task.policy.critics]
-                self.explorer.learn = self.beside_task(self.explorer.learn)
+                self.explorer.parts = lambda: {"explorer": self.explorer.planner, "task": self.task.policy}
+                self.learners.jobs = self.jobs()
             stopwatch.facts["parameters"] = count(*parts)
 
-        def beside_task(self, explore):
-            # One step of the reward head, then one of the task's actor and critic.
-            return lambda encoded: self.task.policy.learn(encoded) | explore(encoded)
+        def count_arithmetic(self):
+            """Of a second update, eagerly and in this process."""
+            spread, self.learners = self.learners, SideBySide(self.jobs(), self.device, 0, 0)
+            with compute.uncompiled():
+                self.update()
+                with FlopCounterMode(display=False) as counter:
+                    self.update()
+            self.learners = spread
+            stopwatch.facts["gflop_per_update"] = counter.get_total_flops() / 1e9
 
         def learn(self):
-            if self.updates == 1:
-                with FlopCounterMode(display=False) as counter:
-                    compute._mode.compile, compiling = False, compute._mode.compile
-                    self.update()
-                    compute._mode.compile = compiling
-                stopwatch.facts["gflop_per_update"] = counter.get_total_flops() / 1e9
-            stopwatch.time(super().learn)
+            if not self.updates:
+                self.count_arithmetic()
+                stopwatch.helpers = [psutil.Process(each._process.pid) for each in self.learners._workers.values()]
+            stopwatch.time(self.learn_within_block)
+
+        def learn_within_block(self):
+            super().learn()
+            if stopwatch.left == 1:  # or the model's worker would finish its update while the clock is stopped
+                self._wait_for_model()
 
         def explore(self):
             # As in SheepRL, the random steps at the start earn no updates.
@@ -111,7 +126,7 @@ def ours(config, stopwatch, with_task):
             super().explore()
 
     train.Plan2Explore = Timed
-    settings = config.flat() | {"steps": 200_000, "action_repeat": ACTION_REPEAT}
+    settings = config.flat() | {"explorer": "disagreement", "steps": 200_000, "action_repeat": ACTION_REPEAT}
     worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
 
 

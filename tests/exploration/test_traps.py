@@ -140,7 +140,7 @@ def test_a_time_limit_is_not_a_termination(terminates, tmp_path):
 
 def test_what_terminating_is_worth_and_that_the_head_gives_rewards_back_in_their_own_units():
     rewards, latent = torch.tensor([[-16.0, 0.0], [1.0, 3.0]]).double(), torch.randn(2, 40)
-    endless = LatentDataset(latent, rewards, torch.zeros(2), None, None, None, 0)
+    endless = LatentDataset(latent, None, rewards, torch.zeros(2), None, None, 0)
     ending = endless._replace(terminal=torch.tensor([0.0, 1.0]))
     assert endless.offsets([False, False]).tolist() == [[-8], [2]]
     assert ending.offsets([False, False]).tolist() == [[-16], [0]]
