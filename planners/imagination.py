@@ -1,16 +1,19 @@
-"""Building an explorer that learns in imagination, from its objectives."""
+"""Building an explorer that acts on a world model's states, from its objectives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from planners.actor_critic import ActorCritic, ActorSettings
+from planners.actor_critic import ActorCritic
 from planners.base import Planner
+from planners.latent_policy import ActorSettings
 from planners.objectives.base import Objective, Sizes
 from planners.objectives.bonus import Bonus, ObjectiveSettings
 from planners.objectives.disagreement import Disagreement, DisagreementSettings
 from planners.objectives.features import Features
+from planners.objectives.rnd import Novelty
 from planners.random_actions import StickyRandomActions
+from planners.replay_explorer import ReplayExplorer
 from planners.reward_head import RewardHead
 from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward
 from planners.shared_environments import SharedEnvironments
@@ -26,6 +29,7 @@ class ObjectivesSettings:
     """A section for each built-in objective, and `own` for any that the user wrote."""
 
     disagreement: DisagreementSettings = DisagreementSettings()
+    novelty: ObjectiveSettings = ObjectiveSettings()
     count: ObjectiveSettings = ObjectiveSettings()
     simhash: ObjectiveSettings = ObjectiveSettings()
     pseudo_count: ObjectiveSettings = ObjectiveSettings()
@@ -52,15 +56,22 @@ class ImaginationConfig(NamedTuple):
 
 
 def build_explorer(actors: Sequence[Objectives], config: ImaginationConfig, model: WorldModel) -> Planner:
-    """An actor-critic for each entry of `actors`. The task's reward has a stream only if its weight is above 0."""
-    explorers = {}
-    for objectives in actors:
-        streams = [_stream(name, each, config, model) for name, each in objectives.items() if config.bonus_weight]
-        if config.task_weight:
-            streams.append(TaskReward(RewardHead(model, config.actor.units), config.task_weight, config.task_discount))
-        explorers["_".join(map(_metric_name, objectives))] = ActorCritic(model, streams, config.actor)
-    planner = SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
-    return StickyRandomActions(planner, model.actions, config.longest_hold)
+    """An actor-critic for each entry of `actors`."""
+    explorers = {"_".join(map(_metric_name, each)): _actor(each, config, model) for each in actors}
+    return SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
+
+
+def _actor(objectives: Objectives, config: ImaginationConfig, model: WorldModel) -> Planner:
+    """The task's reward has a stream only if its weight is above 0."""
+    if list(objectives.values()) == [Novelty] and not config.task_weight:
+        features, own = Features(config.spaces).to(model.device), config.objectives.novelty
+        bonus = Bonus(Novelty(features.sizes), model.device, own, config.bonus_weight)
+        settings = replace(config.actor, discount=own.discount or config.actor.discount)
+        return ReplayExplorer(model, bonus, features, settings)
+    streams = [_stream(name, each, config, model) for name, each in objectives.items() if config.bonus_weight]
+    if config.task_weight:
+        streams.append(TaskReward(RewardHead(model, config.actor.units), config.task_weight, config.task_discount))
+    return StickyRandomActions(ActorCritic(model, streams, config.actor), model.actions, config.longest_hold)
 
 
 def _stream(name: str, kind: type[Objective], config: ImaginationConfig, model: WorldModel) -> RewardStream:

@@ -19,7 +19,7 @@ from planners.objectives.features import Features
 from planners.objectives.icm import Icm
 from planners.objectives.prediction import LearningProgress, PredictionError
 from planners.objectives.reachability import Reachability
-from planners.objectives.rnd import Rnd
+from planners.objectives.rnd import Novelty, Rnd
 from planners.random_actions import RandomPolicy
 from tasks.errors import UserError, unknown_name
 from tasks.spaces.observations import Spaces
@@ -103,9 +103,9 @@ _AS_PUBLISHED = {
     "collect.longest_hold": 0,
     "model": {"cell": "gru", "layers": 1, "angle_features": False},
     "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
-    | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3},
+    | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0},
     "actor": _PUBLISHED_ACTOR,
-    "adapt": {"actor": _PUBLISHED_ACTOR, "rewarded_starts": 0},
+    "adapt": {"actor": _PUBLISHED_ACTOR, "rewarded_starts": 0, "values": "imagined"},
 }
 """Each of our departures from the paper, switched off. Sizes, batches and learning rates stay the preset's."""
 
@@ -116,6 +116,7 @@ EXPLORERS: dict[str, ExplorerSpec] = {
         prefers_model=True,
         shareable=True,
     ),
+    "novelty": in_imagination({"novelty": Novelty}, shareable=True),
     "plan2explore": in_imagination({"disagreement": Disagreement}, shareable=True, defaults=_AS_PUBLISHED),
     "random": ExplorerSpec(
         lambda _, model: RandomPolicy(model),
@@ -168,7 +169,8 @@ def find(explorer: Any) -> tuple[str, ExplorerSpec]:
     if not parts or len(set(names)) < len(names) or any(len(dict(actor)) < len(actor) for actor in actors):
         raise UserError("Name at least one explorer, and none twice.")
     objectives = [{name: spec.actors[0][name] for name, spec in actor} for actor in actors]
-    return ",".join(names), in_imagination(*objectives, needs=tuple(need for _, spec in parts for need in spec.needs))
+    needs, shareable = tuple(need for _, spec in parts for need in spec.needs), all(spec.shareable for _, spec in parts)
+    return ",".join(names), in_imagination(*objectives, needs=needs, shareable=shareable)
 
 
 def _split(given: Any, mark: str) -> list[Any]:

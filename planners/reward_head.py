@@ -33,11 +33,12 @@ class RewardHead(nn.Module):
         self.offset.copy_(offset)
         self.scale.copy_(torch.where(scale > 1e-30, scale, 1))
 
+    def to_unit_scale(self, rewards: Tensor) -> Tensor:
+        return ((rewards - self.offset) / self.scale).float()
+
     def fit(self, latent: Tensor, rewards: Tensor, context: Tensor | None = None) -> Tensor:
         """One step on states [M, N, F] and the rewards [M, N] for arriving in them. Returns each member's loss."""
-        error: Tensor = (
-            self.head(with_context(latent, context)).squeeze(-1) - ((rewards - self.offset) / self.scale).float()
-        )
+        error: Tensor = self.head(with_context(latent, context)).squeeze(-1) - self.to_unit_scale(rewards)
         loss = error.square().mean(1)
         self.optimiser.minimise(loss.sum())
         return loss.detach()

@@ -17,8 +17,8 @@ _TURN = 500
 class SharedEnvironments(Planner):
     """The environments are dealt out to the explorers, and each learns from all that any of them found.
 
-    The explorers carry no state from one action to the next. The deal moves on by one environment every `_TURN`
-    rounds, so that all get to act where there are fewer environments than explorers.
+    The deal moves on by one environment every `_TURN` rounds, so that all get to act where there are fewer
+    environments than explorers. The state is each explorer's own, one after another.
     """
 
     rounds: Tensor
@@ -27,14 +27,19 @@ class SharedEnvironments(Planner):
         super().__init__(model.action_size)
         self.explorers, self._explorers = nn.ModuleList(explorers.values()), dict(explorers)
         self.capturable = all(each.capturable for each in explorers.values())
+        self._state_rows = [each.initial_state(torch.empty(0)).shape[1] for each in explorers.values()]
         self.register_buffer("rounds", torch.zeros((), dtype=torch.long, device=model.device))
+
+    def initial_state(self, latent: Tensor) -> Tensor:
+        return torch.cat([each.initial_state(latent) for each in self._explorers.values()], 1)
 
     def act(
         self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        actions = torch.stack([each.act(latent, state, explore, mask, context)[0] for each in self._explorers.values()])
+        pairs = zip(self._explorers.values(), state.split(self._state_rows, 1), strict=True)
+        actions, states = zip(*(each.act(latent, own, explore, mask, context) for each, own in pairs), strict=True)
         rows = torch.arange(len(latent), device=latent.device)
-        return actions[(rows + self.rounds // _TURN) % len(actions), rows], state
+        return torch.stack(actions)[(rows + self.rounds // _TURN) % len(actions), rows], torch.cat(states, 1)
 
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         self.rounds += 1

@@ -24,3 +24,7 @@ class Rnd(Objective):
     def score(self, transitions: Transitions) -> Tensor:
         error: Tensor = self.predictor(transitions.next_state) - self.target(transitions.next_state)
         return error.square().mean(-1)
+
+
+class Novelty(Rnd):
+    """The same bonus. An actor that seeks nothing else learns it from real transitions, and not in imagination."""

@@ -6,7 +6,8 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from planners.actor_critic import ActorCritic, ActorSettings
+from planners.actor_critic import ActorCritic
+from planners.latent_policy import ActorSettings
 from planners.reward_head import RewardHead
 from planners.reward_streams import TaskReward
 from tasks.spaces.observations import Spaces

@@ -12,6 +12,7 @@ class Dynamics(nn.Module, ABC):
 
     latent_size: int
     noise_size: int
+    afterstate_size: int
 
     @abstractmethod
     def observe(
@@ -22,6 +23,14 @@ class Dynamics(nn.Module, ABC):
     @abstractmethod
     def imagine_step(self, latent: Tensor, action: Tensor, noise: Tensor | None = None) -> Tensor:
         """The next latent state, unobserved."""
+
+    @abstractmethod
+    def afterstate(self, latent: Tensor, action: Tensor) -> Tensor:
+        """The part of the next latent state that this state and action settle, whatever is observed next."""
+
+    @abstractmethod
+    def afterstate_of(self, latent: Tensor) -> Tensor:
+        """That part of a state: the afterstate of the action that led into it."""
 
     @abstractmethod
     def prior(self, latent: Tensor) -> tuple[Tensor, Gaussian]:

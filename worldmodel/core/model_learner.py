@@ -20,7 +20,7 @@ from worldmodel.core.world_model import WorldModel
 
 Metrics = dict[str, Tensor]
 _TYPICAL_FEATURES, _IMAGE_FEATURES = 24, 32
-_ERROR_RATE = 0.02
+_ERROR_RATE, _LAST_RATE = 0.02, 0.05
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class LearnerSettings:
     """The optimiser of the world model and the ensemble."""
     learning_rate: Positive = 4e-3
     """The world model's learning rate."""
+    annealed_share: Fraction = 0.3
+    """Over this last share of the budget, that rate falls to a twentieth, so that the model ends precise."""
+    weight_decay: Weight = 0.1
+    """The world model's decoupled weight decay, which keeps it able to learn as the data changes."""
     ensemble_learning_rate: Positive = 2e-3
     """The ensemble's learning rate."""
     reconstruction_weight: Weight = 3.0
@@ -87,7 +91,9 @@ class ModelLearner(nn.Module):
         self._sizes = segment_sizes(spaces)
         self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)
-        self.optimiser = Soap(own, settings.learning_rate, clip=100, kind=settings.optimiser)
+        self.optimiser = Soap(
+            own, settings.learning_rate, clip=100, kind=settings.optimiser, weight_decay=settings.weight_decay
+        )
         self.ensemble_optimiser = Soap(
             model.ensemble.parameters(), settings.ensemble_learning_rate, clip=1, kind=settings.optimiser
         )
@@ -117,6 +123,12 @@ class ModelLearner(nn.Module):
         loss = ensemble.loss(latent[:-1], batch.action[1:], embedding[1:], chosen * (1 - batch.first[1:]))
         self.ensemble_optimiser.minimise(loss)
         return {"ensemble/loss": loss.detach()}
+
+    def anneal(self, progress: float) -> None:
+        """Set the model's learning rate for this share of the budget."""
+        left, share = 1 - progress, self.settings.annealed_share
+        factor = max(left / share, _LAST_RATE) if left < share else 1
+        self.optimiser.param_groups[0]["lr"].fill_(factor * self.settings.learning_rate)
 
     def update_average(self) -> None:
         ema_update(self.average, self.model, self.settings.average_rate)

@@ -21,7 +21,7 @@ class RSSM(Dynamics):
         self, recurrent: int, stochastic: int, embedding: int, action: int, units: int, layers: int, cell: CellName
     ) -> None:
         super().__init__()
-        self._recurrent, self.noise_size, self.latent_size = recurrent, stochastic, recurrent + stochastic
+        self.afterstate_size, self.noise_size, self.latent_size = recurrent, stochastic, recurrent + stochastic
         self.hidden_gates = Linear(recurrent, 3 * recurrent, precise=False) if cell == "gru" else None
         inputs, gates = (stochastic + action, 3) if self.hidden_gates else (self.latent_size + action, 2)
         self.cell = MLP(inputs, units, layers, gates * recurrent)
@@ -34,33 +34,36 @@ class RSSM(Dynamics):
     ) -> tuple[Tensor, Gaussian]:
         """z[t] ~ q(z[t] | h[t], e[t])."""
         keep = 1 - first.unsqueeze(-1)
-        h = self._recur(latent * keep, action * keep)
+        h = self.afterstate(latent * keep, action * keep)
         posterior = _gaussian(self.posterior_head(torch.cat([h, embedding], -1)))
         return _state(h, posterior, noise), posterior
 
     def imagine_step(self, latent: Tensor, action: Tensor, noise: Tensor | None = None) -> Tensor:
         """z[t] ~ p(z[t] | h[t])."""
-        h = self._recur(latent, action)
+        h = self.afterstate(latent, action)
         return _state(h, _gaussian(self.prior_head(h)), noise)
 
     def prior(self, latent: Tensor) -> tuple[Tensor, Gaussian]:
-        h = latent[..., : self._recurrent]
+        h = self.afterstate_of(latent)
         prior = _gaussian(self.prior_head(h))
         return _state(h, prior, None), prior
 
     def expected_noise(self, latent: Tensor) -> Tensor:
         """The prior's mean standard deviation."""
-        return _gaussian(self.prior_head(latent[..., : self._recurrent])).std.mean(-1)
+        return _gaussian(self.prior_head(self.afterstate_of(latent))).std.mean(-1)
 
-    def _recur(self, latent: Tensor, action: Tensor) -> Tensor:
+    def afterstate_of(self, latent: Tensor) -> Tensor:
+        return latent[..., : self.afterstate_size]
+
+    def afterstate(self, latent: Tensor, action: Tensor) -> Tensor:
         """h[t+1] = f(h[t], z[t], a[t]): a GRU, or a gated update whose candidate comes from a deep network."""
         if self.hidden_gates:
-            h, z = latent.split([self._recurrent, self.noise_size], -1)
+            h, z = latent.split([self.afterstate_size, self.noise_size], -1)
             x, u = self.cell(torch.cat([z, action], -1)).chunk(3, -1), self.hidden_gates(h).chunk(3, -1)
             candidate, gate = x[0] + torch.sigmoid(x[1] + u[1]) * u[0], x[2] + u[2]
         else:
             candidate, gate = self.cell(torch.cat([latent, action], -1)).chunk(2, -1)
-        return torch.lerp(latent[..., : self._recurrent], torch.tanh(candidate), torch.sigmoid(gate))
+        return torch.lerp(self.afterstate_of(latent), torch.tanh(candidate), torch.sigmoid(gate))
 
 
 def _state(h: Tensor, z: Gaussian, noise: Tensor | None) -> Tensor:

@@ -86,6 +86,8 @@ class Plan2Explore(ExplorerModule):
 
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
+        _, done, budget = self.position()
+        self.learner.anneal(min(done / budget, 1))
         due = (
             int(episode_log.actions / self.dist.world_size / settings.actions_per_update)
             if episode_log.steps >= settings.prefill

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import pydantic
 
-from planners.actor_critic import ActorSettings
 from planners.imagination import ImaginationConfig, ObjectivesSettings
+from planners.latent_policy import ActorSettings
 from planners.model_free.dqn import DqnSettings
 from planners.model_free.go_explore import GoExploreSettings
 from planners.model_free.tabular import TabularSettings
@@ -58,6 +58,8 @@ class AdaptSettings:
     """States in each of those updates."""
     updates: Count = 1000
     """Updates of the policy. With 0, only MPC can act."""
+    values: Literal["auto", "imagined", "real"] = "auto"
+    """Which transitions the critics learn from. `auto` is imagined ones where the model predicts well enough."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
     actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
@@ -77,7 +79,7 @@ class Config:
     """Whether to end at the first episode that earns the environment's own reward."""
     seed: Count = 0
     """The seed of the weights, the environments and all sampling."""
-    explorer: str = "disagreement"
+    explorer: str = "disagreement,novelty"
     """A built-in name or `file.py:Class`. Objectives joined by `+` share an actor; commas separate several actors."""
     learner: Learner | Literal["auto"] = "auto"
     """What turns the explorer's objective into actions. By default it follows the explorer and the action space."""

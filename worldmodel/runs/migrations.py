@@ -25,6 +25,8 @@ class Step:
     """Each old name's new one, or None for a setting that was retired."""
     new_settings: Mapping[str, Any] = field(default_factory=dict)
     """With the value that gives the behaviour from before the setting existed, whatever its default is now."""
+    trained_with: Mapping[str, Any] = field(default_factory=dict)
+    """The same for settings that only stored policies take. An old run's new policies get their defaults."""
     renamed_tensors: Mapping[str, str] = field(default_factory=dict)
     """Regular expressions and their replacements, applied in turn to each tensor's name."""
     record: Mapping[str, Any] = field(default_factory=dict)
@@ -50,12 +52,15 @@ _STEPS = [
             "train.inverse_error_weights": True,
             "train.kl_scaling": True,
             "train.free_nats": 0.0,
+            "train.weight_decay": 0.0,
+            "train.annealed_share": 0.0,
             **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
             "objectives.disagreement.measure": "std",
             "objectives.disagreement.noise_power": None,
             **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
             **{f"objectives.{name}.discount": None for name in _OBJECTIVES_OF_FORMAT_1},
         },
+        trained_with={"adapt.values": "imagined"},
         record={"fingerprint": None, "ending": "goal", "tuned": None},
         renamed_tensors={
             r"\brssm\.": "dynamics.",
@@ -79,7 +84,8 @@ def migrate_manifest(manifest: dict[str, Any], path: Path) -> dict[str, Any]:
 def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The content of an `adaptation.json`."""
     for step in _steps_from(record.get("format_version", 1), path):
-        record = {**step.record, **record, "settings": _settings(record["settings"], step, whole=False)}
+        settings = {**step.trained_with, **_settings(record["settings"], step, whole=False)}
+        record = {**step.record, **record, "settings": settings}
     return record | {"format_version": FORMAT_VERSION}
 
 

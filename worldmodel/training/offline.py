@@ -34,7 +34,8 @@ class OfflineModule(PhasedModule):
         def update() -> Metrics:
             return self.learner.learn_offline(replay.sample(config.train.batch, config.train.length))
 
-        self.phases = [Phase("Fitting a world model", updates, lambda: update, capturable=not replay.on_disk)]
+        annealed = [self.learner.optimiser] if config.train.annealed_share else []
+        self.phases = [Phase("Fitting a world model", updates, lambda: update, annealed, capturable=not replay.on_disk)]
 
 
 def load_model(context: RunContext, at: int | None = None, config: Config | None = None) -> tuple[int, WorldModel]:

@@ -1,0 +1,140 @@
+"""An actor-critic whose values come from real transitions, for models that a policy could exploit."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from planners.latent_policy import ActorSettings, ImaginedRollouts, LatentPolicy
+from planners.returns import lambda_returns
+from planners.reward_head import RewardHead
+from worldmodel.core.model_learner import Metrics
+from worldmodel.core.nn.compute import compiled
+from worldmodel.core.nn.copies import ema_update, target_copy
+from worldmodel.core.nn.layers import MLP, with_context
+from worldmodel.core.world_model import WorldModel
+
+_SLOW_CRITIC_RATE = 0.1
+_SHORTENING = 3
+"""Rollouts go this many times less far than where imagination is trusted."""
+_IMAGINED_SHARE = 0.7
+"""The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
+
+
+class RealSteps(NamedTuple):
+    """Two real actions in a row, [M, 2, N, ...]: the states that they led to, and what came with those."""
+
+    latent: Tensor
+    reward: Tensor
+    terminal: Tensor
+    joined: Tensor
+    """[M, N], false where the second is from another episode, and so does not count."""
+
+
+class RealValueActorCritic(LatentPolicy):
+    """Two critics learn Q(s, a) by temporal differences on real transitions alone, and the lower one is believed.
+
+    They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
+    which a scalar reward is slow to teach, while its errors never enter their targets.
+    Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
+    With `non_episodic`, what follows a termination is worth the average value.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel,
+        reward: RewardHead | None,
+        settings: ActorSettings,
+        members: int = 1,
+        context_size: int = 0,
+        non_episodic: bool = False,
+    ) -> None:
+        super().__init__(model, settings, members, context_size)
+        self.reward, self._non_episodic = reward, non_episodic
+        self._afterstate, self._afterstate_of = model.dynamics.afterstate, model.dynamics.afterstate_of
+        inputs = model.dynamics.afterstate_size + context_size
+        critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
+        self.critics = nn.ModuleList(critics).to(model.device)
+        self.slow_critics = target_copy(self.critics)
+        self.critic_optimiser = self.optimiser_of(self.critics)
+
+    def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
+        action = self.actor.mode(with_context(latent, context))
+        return _values(self.slow_critics, self._afterstate(latent, action), context).mean(0)
+
+    def fit_values(self, steps: RealSteps, context: Tensor | None = None) -> Metrics:
+        """One update of the critics. Each metric has a value for each member."""
+        loss = self._critic_loss(steps, self._action_noise(steps.joined), context)
+        self.critic_optimiser.minimise(loss.sum())
+        ema_update(self.slow_critics, self.critics, _SLOW_CRITIC_RATE)
+        return {"critic/loss": loss.detach()}
+
+    def improve(self, latent: Tensor, terminal: Tensor, context: Tensor | None = None) -> Metrics:
+        """One update of the actor from real states [M, N, F]. The first `starts` of them also begin rollouts."""
+        gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
+        if self.reward:
+            some, horizon = slice(self.settings.starts), math.ceil(self.settings.horizon / _SHORTENING)
+            rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
+            gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
+        self.actor_optimiser.minimise(-gain.sum())
+        return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
+
+    def _action_noise(self, like: Tensor) -> Tensor:
+        return torch.randn(*like.shape, self.action_size, device=like.device)
+
+    @compiled
+    def _critic_loss(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
+        with torch.no_grad():
+            last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
+            action = self.actor.sample(with_context(last, context), noise).action
+            value = _values(self.slow_critics, self._afterstate(last, action), context).amin(0)
+            ending = value.mean(1, keepdim=True) * self._non_episodic
+            target = two_step_return(steps, value, ending, self.settings.discount)
+        values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
+        return (values - target).square().sum(0).mean(1)
+
+    @compiled
+    def _first_action_gain(
+        self, latent: Tensor, alive: Tensor, noise: Tensor, context: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Q(s, a) + temperature · entropy for the actor's own a, with the mean of Q and the entropies."""
+        action, entropy, log_prob = self.actor.sample(with_context(latent, context), noise)
+        value = _values(self.slow_critics, self._afterstate(latent, action), context).mean(0)
+        share = 1 - _IMAGINED_SHARE if self.reward else 1
+        gain = share * self._with_score_function(value, log_prob, latent, context) + self.entropy_bonus(entropy)
+        return (alive * gain).mean(1), value.detach().mean(1), entropy.detach()
+
+    @compiled
+    def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> Tensor:
+        """The λ-return of the first state. The last step is imagined only for its afterstate."""
+        assert self.reward
+        (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
+        value = _values(self.slow_critics, self._afterstate_of(after[:, 1:]), context).amin(0)
+        reward, continues = (1 - discount) * self.reward(after[:, :-1], context), self._continues(after[:, :-1])
+        returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
+        first_context = None if context is None else context[:, 0]
+        gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
+        return _IMAGINED_SHARE * (alive * gain).mean(1)
+
+    def _with_score_function(self, value: Tensor, log_prob: Tensor, latent: Tensor, context: Tensor | None) -> Tensor:
+        """`value` as a sum of rewards, whose gradient also reaches discrete actions, by REINFORCE."""
+        if self.actor.actions.discrete_parts:
+            value = value + log_prob * (value - self.value(latent, context)).detach()
+        return value / (1 - self.settings.discount)
+
+
+def two_step_return(steps: RealSteps, value: Tensor, ending: Tensor, discount: float) -> Tensor:
+    """(1 − γ)·r[0] + γ·((1 − γ)·r[1] + γ·v), or one step of that where the two are not joined.
+
+    `value` is that of the last state that counts. After a termination, `ending` stands for all that would follow.
+    """
+
+    def step_back(t: int, later: Tensor) -> Tensor:
+        return torch.lerp(steps.reward[:, t], torch.lerp(later, ending, steps.terminal[:, t]), discount)
+
+    return step_back(0, torch.where(steps.joined, step_back(1, value), value))
+
+
+def _values(critics: nn.ModuleList, afterstate: Tensor, context: Tensor | None) -> Tensor:
+    return torch.stack([critic(with_context(afterstate, context)).squeeze(-1) for critic in critics])
