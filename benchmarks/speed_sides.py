@@ -37,7 +37,8 @@ def config_for(shape):
     config = from_preset("cpu").override(SHAPES[shape]["settings"])
     actor = {"units": config.actor.units, "horizon": config.actor.horizon}
     actor["starts"] = config.train.batch * config.train.length
-    return config.override({"actor": actor, "adapt": {"actor": actor, "reward_batch": actor["starts"]}})
+    adapt = {"actor": actor, "reward_batch": actor["starts"], "values": "imagined"}
+    return config.override({"explorer": "disagreement", "actor": actor, "adapt": adapt})
 
 
 class Stopwatch:

@@ -62,7 +62,9 @@ def resolve(
     base = stored_config(manifest) if manifest and inherits else from_preset(preset)
     if "explorer" not in given and ":" in base.explorer:
         raise UserError(f"This run's explorer is your own, {base.explorer}. Name it again with --explorer.")
-    given["explorer"], explorer = find(given.get("explorer", base.explorer))
+    # Several explorers share a world model, which a DQN does not have.
+    default = "disagreement" if given.get("learner") == "dqn" and not inherits else base.explorer
+    given["explorer"], explorer = find(given.get("explorer", default))
     base = base if inherits else base.override(explorer.defaults)
     config = base.override(given)
     changed = list(base.differences(config))
