@@ -11,7 +11,7 @@ from planners.objectives.base import Objective, Sizes
 from planners.objectives.bonus import Bonus, ObjectiveSettings
 from planners.objectives.disagreement import Disagreement, DisagreementSettings
 from planners.objectives.features import Features
-from planners.objectives.rnd import Novelty
+from planners.objectives.rnd import Novelty, NoveltySettings
 from planners.random_actions import StickyRandomActions
 from planners.replay_explorer import ReplayExplorer
 from planners.reward_head import RewardHead
@@ -29,7 +29,7 @@ class ObjectivesSettings:
     """A section for each built-in objective, and `own` for any that the user wrote."""
 
     disagreement: DisagreementSettings = DisagreementSettings()
-    novelty: ObjectiveSettings = ObjectiveSettings()
+    novelty: NoveltySettings = NoveltySettings()
     count: ObjectiveSettings = ObjectiveSettings()
     simhash: ObjectiveSettings = ObjectiveSettings()
     pseudo_count: ObjectiveSettings = ObjectiveSettings()
@@ -66,7 +66,7 @@ def _actor(objectives: Objectives, config: ImaginationConfig, model: WorldModel)
     if list(objectives.values()) == [Novelty] and not config.task_weight:
         features, own = Features(config.spaces).to(model.device), config.objectives.novelty
         bonus = Bonus(Novelty(features.sizes), model.device, own, config.bonus_weight)
-        settings = replace(config.actor, discount=own.discount or config.actor.discount)
+        settings = replace(config.actor, discount=own.discount or config.actor.discount, entropy=own.entropy)
         return ReplayExplorer(model, bonus, features, settings)
     streams = [_stream(name, each, config, model) for name, each in objectives.items() if config.bonus_weight]
     if config.task_weight:

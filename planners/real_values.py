@@ -33,11 +33,12 @@ class RealSteps(NamedTuple):
 
 
 class RealValueActorCritic(LatentPolicy):
-    """Two critics learn Q(s, a) by temporal differences on real transitions alone, and the lower one is believed.
+    """Two critics learn Q(s, a) by temporal differences on real transitions alone.
 
     They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
     which a scalar reward is slow to teach, while its errors never enter their targets.
     Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
+    `pessimism` moves the targets from the critics' mean to the lower one.
     With `non_episodic`, what follows a termination is worth the average value.
     """
 
@@ -48,10 +49,11 @@ class RealValueActorCritic(LatentPolicy):
         settings: ActorSettings,
         members: int = 1,
         context_size: int = 0,
+        pessimism: float = 1,
         non_episodic: bool = False,
     ) -> None:
         super().__init__(model, settings, members, context_size)
-        self.reward, self._non_episodic = reward, non_episodic
+        self.reward, self._pessimism, self._non_episodic = reward, pessimism, non_episodic
         self._afterstate, self._afterstate_of = model.dynamics.afterstate, model.dynamics.afterstate_of
         inputs = model.dynamics.afterstate_size + context_size
         critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
@@ -80,6 +82,10 @@ class RealValueActorCritic(LatentPolicy):
         self.actor_optimiser.minimise(-gain.sum())
         return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
 
+    def _cautious_value(self, afterstate: Tensor, context: Tensor | None) -> Tensor:
+        values = _values(self.slow_critics, afterstate, context)
+        return torch.lerp(values.mean(0), values.amin(0), self._pessimism)
+
     def _action_noise(self, like: Tensor) -> Tensor:
         return torch.randn(*like.shape, self.action_size, device=like.device)
 
@@ -88,7 +94,7 @@ class RealValueActorCritic(LatentPolicy):
         with torch.no_grad():
             last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
             action = self.actor.sample(with_context(last, context), noise).action
-            value = _values(self.slow_critics, self._afterstate(last, action), context).amin(0)
+            value = self._cautious_value(self._afterstate(last, action), context)
             ending = value.mean(1, keepdim=True) * self._non_episodic
             target = two_step_return(steps, value, ending, self.settings.discount)
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
@@ -110,7 +116,7 @@ class RealValueActorCritic(LatentPolicy):
         """The λ-return of the first state. The last step is imagined only for its afterstate."""
         assert self.reward
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
-        value = _values(self.slow_critics, self._afterstate_of(after[:, 1:]), context).amin(0)
+        value = self._cautious_value(self._afterstate_of(after[:, 1:]), context)
         reward, continues = (1 - discount) * self.reward(after[:, :-1], context), self._continues(after[:, :-1])
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]

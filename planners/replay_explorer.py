@@ -12,6 +12,9 @@ from planners.real_values import RealSteps, RealValueActorCritic
 from worldmodel.core.model_learner import EncodedBatch, Metrics
 from worldmodel.core.world_model import WorldModel
 
+_PESSIMISM = 0.3
+"""An explorer may be hopeful, since it goes on to find out."""
+
 
 class ReplayExplorer(Planner):
     """Rare states lie behind contacts that the model predicts badly, so in imagination they seem easy to reach.
@@ -24,7 +27,9 @@ class ReplayExplorer(Planner):
     def __init__(self, model: WorldModel, bonus: Bonus, features: Features, settings: ActorSettings) -> None:
         super().__init__(model.action_size)
         self.bonus, self.features = bonus, features
-        self.policy = RealValueActorCritic(model, None, settings, non_episodic=bonus.objective.non_episodic)
+        self.policy = RealValueActorCritic(
+            model, None, settings, pessimism=_PESSIMISM, non_episodic=bonus.objective.non_episodic
+        )
 
     def act(
         self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None

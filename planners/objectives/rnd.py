@@ -1,8 +1,12 @@
 """Random network distillation (Burda et al. 2019)."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from planners.objectives.base import Objective, Sizes, Transitions
+from planners.objectives.bonus import ObjectiveSettings
+from worldmodel.core.config_types import Number
 from worldmodel.core.nn.layers import MLP
 
 _UNITS, _FEATURES = 64, 32
@@ -24,6 +28,12 @@ class Rnd(Objective):
     def score(self, transitions: Transitions) -> Tensor:
         error: Tensor = self.predictor(transitions.next_state) - self.target(transitions.next_state)
         return error.square().mean(-1)
+
+
+@dataclass(frozen=True)
+class NoveltySettings(ObjectiveSettings):
+    entropy: Number | None = -1.5
+    """In place of `actor.entropy`, when it learns from real transitions. Getting up takes actions near their bounds."""
 
 
 class Novelty(Rnd):

@@ -139,7 +139,7 @@ class Run:
         folders = Adaptation(self.context, rewards, request).run()
         sync_now(self.context.folder)
         policies = {
-            each.name: Policy(self.context, folder, chosen, planner, each)
+            each.name: Policy(self.context, folder, chosen.override(folder.record["settings"]), planner, each)
             for each, folder in zip(rewards, folders, strict=True)
         }
         return policies if several else policies[rewards[0].name]
