@@ -75,7 +75,7 @@ class RealValueActorCritic(LatentPolicy):
     def improve(self, latent: Tensor, terminal: Tensor, context: Tensor | None = None) -> Metrics:
         """One update of the actor from real states [M, N, F]. The first `starts` of them also begin rollouts."""
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
-        if self.reward:
+        if self.reward is not None:
             some, horizon = slice(self.settings.starts), math.ceil(self.settings.horizon / _SHORTENING)
             rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
             gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
@@ -107,14 +107,14 @@ class RealValueActorCritic(LatentPolicy):
         """Q(s, a) + temperature · entropy for the actor's own a, with the mean of Q and the entropies."""
         action, entropy, log_prob = self.actor.sample(with_context(latent, context), noise)
         value = _values(self.slow_critics, self._afterstate(latent, action), context).mean(0)
-        share = 1 - _IMAGINED_SHARE if self.reward else 1
+        share = 1 - _IMAGINED_SHARE if self.reward is not None else 1
         gain = share * self._with_score_function(value, log_prob, latent, context) + self.entropy_bonus(entropy)
         return (alive * gain).mean(1), value.detach().mean(1), entropy.detach()
 
     @compiled
     def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> Tensor:
         """The λ-return of the first state. The last step is imagined only for its afterstate."""
-        assert self.reward
+        assert self.reward is not None
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
         value = self._cautious_value(self._afterstate_of(after[:, 1:]), context)
         reward, continues = (1 - discount) * self.reward(after[:, :-1], context), self._continues(after[:, :-1])
