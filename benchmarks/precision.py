@@ -3,7 +3,8 @@
     python benchmarks/precision.py demo --out runs/rounded --seed 0
 
 Hardware rounds a product's two inputs and its result, and sums in float32. So does this, forwards and
-backwards. It shows what bfloat16 does to learning, and nothing about speed.
+backwards, in the layers; SOAP's rotations stay in float32. It shows what bfloat16 does to learning,
+and nothing about speed.
 """
 
 import sys

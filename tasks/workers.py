@@ -101,13 +101,17 @@ class Process:
             pickle.dump(arguments, self._requests)
             self._requests.flush()
 
-    def wake(self, *arguments: Any) -> None:
-        """`send`, for a caller that goes on working. Linux expects it to wait, and would give the worker its core."""
+    def wake(self, *arguments: Any, here: bool = False) -> None:
+        """`send`, for a caller that goes on working. The worker starts on another core, or on the caller's if `here`.
+
+        Linux expects the writer of a pipe to wait, and would often give the worker its core while another is idle.
+        """
         if sys.platform != "linux" or len(cores := os.sched_getaffinity(0)) == 1:
             self.send(*arguments)
             return
+        own = {_c_library().sched_getcpu()}
         with suppress(OSError):
-            os.sched_setaffinity(self._process.pid, cores - {_c_library().sched_getcpu()})
+            os.sched_setaffinity(self._process.pid, own if here else cores - own)
         self.send(*arguments)
         with suppress(OSError):
             os.sched_setaffinity(self._process.pid, cores)

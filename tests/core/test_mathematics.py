@@ -14,10 +14,12 @@ from tests.learners import exploration
 from worldmodel.adaptation.dataset import sample_indices
 from worldmodel.core.ensemble import spread
 from worldmodel.core.model_learner import inverse_error_weights, kl_scale
+from worldmodel.core.nn import activations
+from worldmodel.core.nn.compute import ComputeSettings, compute_context, uncompiled
 from worldmodel.core.nn.copies import ema_update, frozen_view, target_copy
 from worldmodel.core.nn.distributions import Gaussian, kl_divergence, squashed_sample
 from worldmodel.core.nn.layers import MLP, Linear
-from worldmodel.core.nn.soap import Soap, clip_by_member
+from worldmodel.core.nn.soap import Soap, _eigenbasis, clip_by_member
 from worldmodel.core.normaliser import Normaliser
 from worldmodel.evaluation.returns import bootstrap_interval
 
@@ -93,6 +95,21 @@ def test_draw_follows_the_weights():
     assert_close(rows[0].bincount() / 4000, tensor([0, 0.25, 0, 0.75]), atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize(("name", "error"), [("tanh", 2e-4), ("sigmoid", 1e-4), ("silu", 6e-4), ("layer_norm", 1e-5)])
+def test_the_activations_of_compiled_code_are_close_to_torchs(name, error):
+    x, gradient = torch.linspace(-30, 30, 6000).view(60, 100).T.requires_grad_(), torch.rand(100, 60)
+    results = []
+    for tracing in (True, False):
+        with (
+            compute_context(ComputeSettings(device="cpu", precision="bfloat16", compile=False), 0),
+            uncompiled(tracing),
+        ):
+            y = getattr(activations, name)(x)
+        results.append((y, *torch.autograd.grad(y, x, gradient)))
+    assert not torch.equal(results[0][0], results[1][0])
+    assert_close(*results, rtol=0, atol=error)
+
+
 def test_members_compute_what_they_would_alone():
     together, alone, x = MLP(3, 8, 2, 2, members=4), MLP(3, 8, 2, 2), torch.randn(4, 5, 6, 3)
     alone.load_state_dict({name: value[2:3] for name, value in together.state_dict().items()})
@@ -143,6 +160,20 @@ def test_soap_fits_a_network_closer_than_adam_does():
         x = torch.randn(4000, 4)
         losses.append((network(x) - (x @ waves).sin()).square().mean().item())
     assert losses[0] < losses[1] / 1.5
+
+
+def test_an_eigenbasis_is_found_in_float64_where_float32_fails(monkeypatch):
+    eigh = torch.linalg.eigh
+
+    def fragile(matrix):
+        if matrix.dtype == torch.float32:
+            raise torch.linalg.LinAlgError
+        return eigh(matrix)
+
+    covariance, expected = tensor([[[2.0, 1], [1, 2]]]), torch.full((1, 2, 2), 0.5**0.5)
+    assert_close(_eigenbasis(covariance).abs(), expected)
+    monkeypatch.setattr(torch.linalg, "eigh", fragile)
+    assert_close(_eigenbasis(covariance).abs(), expected)
 
 
 def test_a_frozen_view_follows_at_once_and_a_slow_copy_slowly():

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from worldmodel.core.dynamics import Dynamics
+from worldmodel.core.nn.activations import sigmoid, tanh
 from worldmodel.core.nn.distributions import Gaussian
 from worldmodel.core.nn.layers import MLP, Linear
 
@@ -53,17 +54,17 @@ class RSSM(Dynamics):
         return _gaussian(self.prior_head(self.afterstate_of(latent))).std.mean(-1)
 
     def afterstate_of(self, latent: Tensor) -> Tensor:
-        return latent[..., : self.afterstate_size]
+        return torch.split(latent, [self.afterstate_size, self.noise_size], -1)[0]  # a slice's gradient is slower
 
     def afterstate(self, latent: Tensor, action: Tensor) -> Tensor:
         """h[t+1] = f(h[t], z[t], a[t]): a GRU, or a gated update whose candidate comes from a deep network."""
         if self.hidden_gates:
             h, z = latent.split([self.afterstate_size, self.noise_size], -1)
             x, u = self.cell(torch.cat([z, action], -1)).chunk(3, -1), self.hidden_gates(h).chunk(3, -1)
-            candidate, gate = x[0] + torch.sigmoid(x[1] + u[1]) * u[0], x[2] + u[2]
+            candidate, gate = x[0] + sigmoid(x[1] + u[1]) * u[0], x[2] + u[2]
         else:
             candidate, gate = self.cell(torch.cat([latent, action], -1)).chunk(2, -1)
-        return torch.lerp(self.afterstate_of(latent), torch.tanh(candidate), torch.sigmoid(gate))
+        return torch.lerp(self.afterstate_of(latent), tanh(candidate), sigmoid(gate))
 
 
 def _state(h: Tensor, z: Gaussian, noise: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 
 from tasks.seeding import SeedStream, episode_seed
-from tasks.workers import Process
+from tasks.workers import Process, available_cores
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.nn import shared_memory
 from worldmodel.core.nn.compute import ComputeSettings, compute_context
@@ -59,8 +59,9 @@ class SideBySide:
         assert not self._running
         if self._unsent:
             self._send_jobs()
-        for index, worker in self._workers.items():
-            worker.wake("run", self._seed(index))
+        # With too few cores, explorers start on this one. The model's falls idle first, and then takes one of them.
+        for number, (index, worker) in enumerate(self._workers.items(), 1):
+            worker.wake("run", self._seed(index), here=number >= available_cores())
         self._running = 0 in self._workers
         results = {i: _seeded(job.run, self._seed(i)) for i, job in enumerate(self.jobs) if i not in self._workers}
         results |= {index: self._receive(index) for index in self._workers if index}

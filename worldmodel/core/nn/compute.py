@@ -22,6 +22,7 @@ R = TypeVar("R")
 _OPTIONS: dict[str, Any] = {
     "size_asserts": False,  # the shapes have been checked already
     "cpp.use_decompose_tanh": True,  # from one exp, at a third of the cost
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
 }
 _CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCT_SIZE_PER_THREAD = 3_000_000
@@ -74,6 +75,7 @@ class _Mode:
     bfloat16 = False
     compile = False
     onednn = False
+    tracing = False
 
 
 _mode = _Mode()
@@ -160,13 +162,19 @@ def compiles() -> bool:
     return _mode.compile and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
+def approximates(x: Tensor) -> bool:
+    """Whether `x` is being compiled for a CPU, in bfloat16."""
+    return _mode.bfloat16 and (_mode.tracing or torch.compiler.is_compiling()) and x.device.type == "cpu"
+
+
 @contextmanager
-def uncompiled() -> Iterator[None]:
-    before, _mode.compile = _mode.compile, False
+def uncompiled(tracing: bool = False) -> Iterator[None]:
+    """Run eagerly. `tracing` says that the operations are recorded, to be compiled afterwards."""
+    before, _mode.compile, _mode.tracing = (_mode.compile, _mode.tracing), False, tracing
     try:
         yield
     finally:
-        _mode.compile = before
+        _mode.compile, _mode.tracing = before
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -243,6 +251,8 @@ def _configure_compiler(stack: ExitStack) -> None:
         os.environ[_CACHE] = str(cache / "worldmodel")
     # One process may meet many environments, each with shapes of its own.
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+    # Or graphs with our own activations would be traced again at every start.
+    stack.enter_context(torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True))
 
 
 def _restore_variables(values: dict[str, str | None]) -> None:

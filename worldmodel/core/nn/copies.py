@@ -35,6 +35,12 @@ def hard_update(target: nn.Module, network: nn.Module) -> None:
 
 
 def _tensors(network: nn.Module) -> list[Tensor]:
-    # This runs in every update, and `parameters()` and `buffers()` would each walk the modules again.
-    found = (each for part in network.modules() for each in (*part._parameters.values(), *part._buffers.values()))
+    # This runs in every update, and torch's own walks are slow because they build each part's name.
+    parts, seen = [network], set()
+    for part in parts:
+        for child in part._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)
+    found = (each for part in parts for each in (*part._parameters.values(), *part._buffers.values()))
     return [each for each in found if each is not None and each.is_floating_point()]

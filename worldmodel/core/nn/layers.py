@@ -3,9 +3,9 @@
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn import functional
 
 from worldmodel.core.nn import compute
+from worldmodel.core.nn.activations import layer_norm, silu
 
 
 class Linear(nn.Module):
@@ -61,7 +61,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, shared: bool = False) -> Tensor:
         for index, layer in enumerate(self.hidden):
             x = layer(x, shared and index == 0)
-            x = functional.silu(functional.layer_norm(x, x.shape[-1:]) if self.normalise else x)
+            x = silu(layer_norm(x) if self.normalise else x)
         output: Tensor = self.output(x)
         return output
 

@@ -1,7 +1,7 @@
 """One step of a `scan`, traced with its gradients and cut into stages by how often each must run.
 
 prepare   once        what follows from the weights alone, such as their casts
-forward   each step   the outputs. It keeps the operands and results of products; the rest is cheap to compute again
+forward   each step   the outputs. It keeps means, and the operands and results of products; the rest is computed again
 backward  each step   only what the state's gradient needs, since the step before is waiting for that
 finish    once        the gradients of the weights and the inputs, as batched products over all of time
 """
@@ -24,7 +24,7 @@ class StepStages:
     """Its attributes name the values that a scan gives to the stages and takes from them."""
 
     def __init__(self, step: Step, state: Tensor, inputs: Sequence[Tensor]) -> None:
-        with compute.uncompiled():
+        with compute.uncompiled(tracing=True):
             module, differentiable = _trace(step, state, inputs)
         graph, count = module.graph, len(inputs)
         given = graph.find_nodes(op="placeholder")
@@ -56,8 +56,9 @@ class StepStages:
     def _cut(self, graph: fx.Graph, given: list[fx.Node]) -> None:
         varying, tensors = _descendants(graph, given), {node for node in graph.nodes if _is_tensor(node)}
         self._fixed = fixed = (_descendants(graph, self.weights) - varying) & tensors
-        products = [node for node in _ancestors(self.outputs) if node.target in _PRODUCTS]
-        kept = {each for node in products for each in (node, *node.all_input_nodes)} & varying
+        forward = _ancestors(self.outputs)
+        kept = {each for node in forward if node.target in _PRODUCTS for each in (node, *node.all_input_nodes)}
+        kept = (kept | {node for node in forward if node.target is torch.ops.aten.mean.dim}) & varying
         carried = [self.state_gradient] if self.state_gradient else []
         waited_for = _ancestors(carried) & _descendants(graph, [self.later_gradient, *self.output_gradients]) & tensors
         at_hand = fixed | set(given)
