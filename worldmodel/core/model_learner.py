@@ -125,10 +125,13 @@ class ModelLearner(nn.Module):
         return {"ensemble/loss": loss.detach()}
 
     def anneal(self, progress: float) -> None:
-        """Set the model's learning rate for this share of the budget."""
+        self.optimiser.param_groups[0]["lr"].fill_(self.learning_rate(progress))
+
+    def learning_rate(self, progress: float) -> float:
+        """The model's, once this share of the budget is spent."""
         left, share = 1 - progress, self.settings.annealed_share
         factor = max(left / share, _LAST_RATE) if left < share else 1
-        self.optimiser.param_groups[0]["lr"].fill_(factor * self.settings.learning_rate)
+        return factor * self.settings.learning_rate
 
     def update_average(self) -> None:
         ema_update(self.average, self.model, self.settings.average_rate)

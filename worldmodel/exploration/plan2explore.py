@@ -56,6 +56,8 @@ class Plan2Explore(ExplorerModule):
             EncodedBatch.zeros(model, config.train.length, config.train.batch) for _ in range(2)
         )
         self._has_newest = False
+        # The optimiser's own may change only between the model's updates.
+        self._learning_rate = torch.tensor(config.train.learning_rate, device=device)
         self.learners = SideBySide(self.jobs(), device, config.seed, dist.rank)
         self._captured_update = CudaGraph(
             self.update, device, self.explorer.capturable and not spec.spill and dist.world_size == 1
@@ -81,13 +83,14 @@ class Plan2Explore(ExplorerModule):
         hard_update(self.agent.model, self.learner.model)
         torch._foreach_copy_(self._previous.tensors(), newest.tensors())
         torch._foreach_copy_(newest.batch, batch)
+        self.learner.optimiser.param_groups[0]["lr"].copy_(self._learning_rate)
         of_model, *of_explorers = self.learners()  # the model on the newest batch, and explorers on the previous one
         return of_model | named_metrics(dict(zip(self.explorer.parts(), of_explorers, strict=True)))
 
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
         _, done, budget = self.position()
-        self.learner.anneal(min(done / budget, 1))
+        self._learning_rate.fill_(self.learner.learning_rate(min(done / budget, 1)))
         due = (
             int(episode_log.actions / self.dist.world_size / settings.actions_per_update)
             if episode_log.steps >= settings.prefill
