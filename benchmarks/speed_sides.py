@@ -127,7 +127,7 @@ def ours(config, stopwatch, with_task):
             super().explore()
 
     train.Plan2Explore = Timed
-    settings = config.flat() | {"explorer": "disagreement", "steps": 200_000, "action_repeat": ACTION_REPEAT}
+    settings = config.flat() | {"steps": 200_000, "action_repeat": ACTION_REPEAT}
     worldmodel.explore("dmc/walker-walk", out=f"run-{with_task}", preset="cpu", **settings)
 
 

@@ -36,7 +36,7 @@ class StickyRandomActions(Planner):
     def __init__(self, planner: Planner, actions: ActionLayout, longest_hold: int) -> None:
         super().__init__(actions.size)
         self.planner, self.actions, self.capturable = planner, actions, planner.capturable
-        self._longest_hold = longest_hold
+        self.portable, self._longest_hold = planner.portable, longest_hold
 
     def initial_state(self, latent: Tensor) -> Tensor:
         return torch.cat([latent.new_zeros(len(latent), 2, self.action_size), self.planner.initial_state(latent)], 1)

@@ -68,7 +68,7 @@ def test_jobs_that_cannot_be_sent_stay_here_and_draw_the_same_numbers(monkeypatc
 
 
 def test_a_run_in_three_processes_is_the_run_in_one_and_resumes_in_any_number(tmp_path, monkeypatch):
-    settings = SHORT | {"explorer": "disagreement,rnd"}
+    settings = SHORT | {"explorer": "disagreement,novelty"}
     alone = wm.explore("dmc/cartpole", out=tmp_path / "alone", **settings)
     answered, receive = set(), SideBySide._receive
     monkeypatch.setattr(SideBySide, "_receive", lambda side, index: answered.add(index) or receive(side, index))
