@@ -1,0 +1,99 @@
+"""How long a second reward takes on an explored walker run, and what the quick ways to it earn.
+
+    git worktree add ../release COMMIT
+    python benchmarks/reward_loop.py times runs/walker --against ../release
+    python benchmarks/reward_loop.py returns runs/walker
+
+Each side works in one process, on a copy of the run, after a first reward that is not timed. To be opened by both
+checkouts, the run must have been explored by the older one.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from math import inf
+from pathlib import Path
+
+from own_rewards import bounce, bow, crawl, kneel, legs_up, moonwalk
+
+import worldmodel as wm
+
+
+def faster_moonwalk(physics):
+    """At 2.5 m/s in place of 1."""
+    return moonwalk(physics) * min(max(-physics.horizontal_velocity() / 2.5, 0.4), 1)
+
+
+def still_bow(physics):
+    """Without travelling."""
+    return bow(physics) * wm.tolerance(physics.horizontal_velocity(), (-0.2, 0.2), margin=1)
+
+
+def high_kneel(physics):
+    """With the torso above 0.75 m."""
+    return kneel(physics) * wm.tolerance(physics.torso_height(), (0.75, inf), margin=0.4)
+
+
+REWARDS = (moonwalk, crawl, bow, bounce, kneel, legs_up)
+CHANGED = {moonwalk: faster_moonwalk, bow: still_bow, kneel: high_kneel}
+
+
+def timed(run, reward, **options):
+    began = time.perf_counter()
+    run.adapt(reward, **options)
+    return round(time.perf_counter() - began, 2)
+
+
+def full(run):
+    run.adapt(moonwalk, adapt={"updates": 20})
+    return {"full": timed(run, faster_moonwalk)}
+
+
+def times(run):
+    seconds = full(run)
+    return seconds | {
+        "preview": statistics.median(timed(run, each, preset="preview") for each in (crawl, bow, kneel)),
+        "start_from": timed(run, moonwalk, start_from="faster_moonwalk"),
+        "mpc alone": timed(run, bow, planner="mpc", adapt={"updates": 0}),
+    }
+
+
+def returns(run):
+    def earned(reward, **options):
+        return round(run.adapt(reward, **options).evaluate().mean, 1)
+
+    rows = {each.__name__: {"preview": earned(each, preset="preview"), "full": earned(each)} for each in REWARDS}
+    share = statistics.fmean(row["preview"] / row["full"] for row in rows.values())
+    for old, new in CHANGED.items():
+        rows[new.__name__] = {"start_from": earned(new, start_from=old.__name__), "full": earned(new)}
+    return {"returns": rows, "preview over full": round(share, 3)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=("times", "returns", "full"))
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--against", type=Path, help="another checkout, whose full adaptation is timed too")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(arguments.run, Path(folder, "run"), ignore=shutil.ignore_patterns("adaptations"))
+        results = globals()[arguments.measure](wm.load(copy))
+    if arguments.against:
+        command = [sys.executable, __file__, "full", arguments.run]
+        variables = os.environ | {"PYTHONPATH": str(arguments.against.resolve())}
+        results["full, other checkout"] = json.loads(subprocess.check_output(command, env=variables))["full"]
+    if arguments.measure != "full":
+        from provenance import provenance  # it reads modules that the other checkout may lack
+
+        results |= provenance()
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
