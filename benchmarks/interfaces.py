@@ -1,6 +1,6 @@
 """The time and peak memory of every command and public method, on a small walker run and on a large one.
 
-python benchmarks/interfaces.py --work /tmp/interfaces > benchmarks/results/interfaces.json
+python benchmarks/interfaces.py --work /tmp/interfaces [--repeat runs/walker]
 
 The small run is explored here. The large one repeats its episodes up to 5M steps, ten times the usual budget, so it has
 the size of a long run and not the variety.
@@ -35,7 +35,7 @@ from worldmodel.runs.checkpoints import read_tensors, write_tensors
 from worldmodel.runs.episode_store import EpisodeStore
 from worldmodel.runs.folder import RunFolder
 
-SMALL_STEPS, REPEATS = 20_000, 250
+SMALL_STEPS, LARGE_STEPS = 20_000, 5_000_000
 ONCE = {
     "--help": "--help",
     "doctor": "doctor {work}",
@@ -97,14 +97,14 @@ def enlarge(source, target):
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("episodes", "adaptations", "model-*", "mlflow*"))
     folder, original = RunFolder(target), RunFolder(source)
     saved, store = original.progress(), EpisodeStore(target / "episodes", folder.spaces)
-    episodes = list(original.episodes().read(SMALL_STEPS))
+    episodes = list(original.episodes().read())
     rounds = max(each.began + len(each) for each in episodes)
-    for turn in range(REPEATS):
+    for turn in range(repeats := LARGE_STEPS // saved.steps):
         for each in episodes:
             store.append(
-                dataclasses.replace(each, clock=each.clock + turn * SMALL_STEPS, began=each.began + turn * rounds)
+                dataclasses.replace(each, clock=each.clock + turn * saved.steps, began=each.began + turn * rounds)
             )
-    progress = saved._replace(steps=REPEATS * SMALL_STEPS, episodes=len(store))
+    progress = saved._replace(steps=repeats * saved.steps, episodes=len(store))
     write_tensors(folder.checkpoint, read_tensors(folder.checkpoint), progress)
     folder.update_manifest(config=folder.manifest["config"] | {"steps": progress.steps})
 
@@ -161,6 +161,7 @@ def method(call, setup, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True, help="a folder for the two runs, which needs about 6 GB")
+    parser.add_argument("--repeat", type=Path, help="a walker run to make the large one of, in place of the small one")
     parser.add_argument("--only", default="", help="a regular expression for the entries, such as 'large: adapt'")
     arguments = parser.parse_args()
     work, results = arguments.work.resolve(), {}
@@ -182,7 +183,7 @@ def main():
         if not any(re.search(arguments.only, f"{size}: {name}") for name in COMMANDS | METHODS):
             continue
         if size == "large" and not path.exists():
-            enlarge(work / "small/run", path)
+            enlarge(arguments.repeat or work / "small/run", path)
         values = {"work": work, "run": path, "size": size, "rewards": own_rewards.__file__, "port": port}
         *reading, (last, further) = COMMANDS.items()
         for name, line in reading:

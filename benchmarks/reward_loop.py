@@ -4,8 +4,8 @@
     python benchmarks/reward_loop.py times runs/walker --against ../release
     python benchmarks/reward_loop.py returns runs/walker
 
-Each side works in one process, on a copy of the run, after a first reward that is not timed. To be opened by both
-checkouts, the run must have been explored by the older one.
+It works on a copy of the run. Each side is timed in one process, after a first reward that is not timed. To be opened by
+both checkouts, the run must have been explored by the older one.
 """
 
 import argparse
@@ -65,13 +65,20 @@ def times(run):
 
 
 def returns(run):
-    def earned(reward, **options):
-        return round(run.adapt(reward, **options).evaluate().mean, 1)
+    """The full policies are trained as one batch, unless the run has them already."""
 
-    rows = {each.__name__: {"preview": earned(each, preset="preview"), "full": earned(each)} for each in REWARDS}
-    share = statistics.fmean(row["preview"] / row["full"] for row in rows.values())
+    def earned(policy):
+        return round(policy.evaluate().mean, 1)
+
+    stored = {each["reward"] for each in run.info()["adaptations"]}
+    if missing := [each for each in (*REWARDS, *CHANGED.values()) if each.__name__ not in stored]:
+        run.adapt(missing)
+    rows = {each.__name__: {"full": earned(run.policy(each))} for each in (*REWARDS, *CHANGED.values())}
     for old, new in CHANGED.items():
-        rows[new.__name__] = {"start_from": earned(new, start_from=old.__name__), "full": earned(new)}
+        rows[new.__name__]["start_from"] = earned(run.adapt(new, start_from=old.__name__))
+    for each in REWARDS:
+        rows[each.__name__]["preview"] = earned(run.adapt(each, preset="preview"))
+    share = statistics.fmean(row["preview"] / row["full"] for row in rows.values() if "preview" in row)
     return {"returns": rows, "preview over full": round(share, 3)}
 
 
@@ -82,7 +89,7 @@ def main():
     parser.add_argument("--against", type=Path, help="another checkout, whose full adaptation is timed too")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(arguments.run, Path(folder, "run"), ignore=shutil.ignore_patterns("adaptations"))
+        copy = shutil.copytree(arguments.run, Path(folder, "run"))
         results = globals()[arguments.measure](wm.load(copy))
     if arguments.against:
         command = [sys.executable, __file__, "full", arguments.run]

@@ -94,7 +94,6 @@ def test_a_sample_keeps_each_state_with_its_reward(run):
 def test_a_preview_is_usable_and_another_reward_goes_on_from_it(run):
     preview = run.adapt(near(1), preset="preview")
     assert preview.evaluate().mean > -8 and preview.summary(None)["preview"]
-    assert preview._config.adapt.updates < run.config.adapt.updates
 
     def scaled(observation, action, next_observation):
         return 1000 - 50 * abs(next_observation[0] - 0.8)
@@ -104,7 +103,18 @@ def test_a_preview_is_usable_and_another_reward_goes_on_from_it(run):
     assert barely["scaled"].forecast.reward_error < 0.5
     policy = run.adapt(near(-0.5), start_from=preview)
     assert policy.evaluate().mean > -7 and not policy.summary(None)["preview"]
-    assert policy._config.adapt.updates < run.config.adapt.updates
+    hasty, usual = (each._folder.record["settings"] for each in (preview, policy))
+    assert hasty["adapt.actor.discount"] < usual["adapt.actor.discount"] == run.config.adapt.actor.discount
+
+
+def test_only_a_full_adaptation_to_one_reward_is_compiled_unless_that_is_asked_for(run):
+    run.config = run.config.override({"compute.compile": True})
+
+    def compiles(rewards, preset=None, **given):
+        return run._adapt_config(rewards, preset, given, None, None).compute.compile
+
+    assert compiles(1) and not compiles(3) and not compiles(1, "preview")
+    assert compiles(3, **{"compute.compile": True})
 
 
 def test_the_command_previews_and_starts_from_a_name_or_a_folder(run, capsys):
@@ -138,7 +148,8 @@ def test_a_start_keeps_its_networks_and_its_label_and_an_older_one_trains_in_ful
     narrow = run.adapt("env", shots=1, **BRIEF, **{"adapt.actor.units": 8})
     assert run.adapt(near(1), start_from=narrow, **BRIEF).label == "few-shot"
     older = run.adapt("env", at=1000, **BRIEF)
-    assert run.adapt("env", start_from=older)._config.adapt == run.config.adapt
+    settings = run.adapt("env", start_from=older)._config.adapt
+    assert (settings.reward_updates, settings.actor) == (run.config.adapt.reward_updates, run.config.adapt.actor)
 
 
 def test_policies_share_one_model_which_outlives_further_exploring(run, tmp_path):

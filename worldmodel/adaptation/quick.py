@@ -12,28 +12,31 @@ from worldmodel.runs.checkpoints import digest_of
 from worldmodel.runs.config import Config
 
 PREVIEW = "preview"
-_FEWEST_UPDATES = 100
 _CALIBRATION = ("offset", "scale")
 """The last parts of the names of the tensors that a reward's own values set."""
 
 
 class Effort(NamedTuple):
-    """Shares of a full adaptation's updates, and the steps to relabel."""
+    """Less work than a run's settings ask for."""
 
-    updates: float
-    reward_updates: float
-    sample: int
+    limits: dict[str, float]
+    """The most that each of these settings may be."""
+    pace: float
+    """The factor on the learning rate."""
 
     def of(self, config: Config) -> Config:
-        counts = {name: getattr(config.adapt, name) for name in ("updates", "reward_updates")}
-        fewer = {
-            name: max(round(count * getattr(self, name)), min(count, _FEWEST_UPDATES)) for name, count in counts.items()
-        }
-        return config.override({"adapt": fewer | {"sample": min(config.adapt.sample or self.sample, self.sample)}})
+        flat = config.flat()
+        lower = {name: most if flat[name] is None else min(flat[name], most) for name, most in self.limits.items()}
+        # So few updates would not repay compiling.
+        return config.override(lower | {_RATE: self.pace * flat[_RATE], "compute.compile": False})
 
 
-_PREVIEW = Effort(updates=0.2, reward_updates=0.25, sample=60_000)
-_GOING_ON = Effort(updates=0.25, reward_updates=0.25, sample=120_000)
+_RATE = "adapt.actor.learning_rate"
+_GOING_ON = Effort({"adapt.updates": 150, "adapt.reward_updates": 200, "adapt.sample": 200_000}, pace=0.35)
+"""At the full rate, a new optimiser's first steps undo more than so few updates can mend."""
+_SHORT_SIGHT = {"adapt.actor.horizon": 6, "adapt.actor.starts": 64, "adapt.actor.discount": 0.96}
+"""Values settle in fewer updates when they look less far, and short rollouts make each update cheap."""
+_PREVIEW = Effort({"adapt.updates": 260, "adapt.reward_updates": 200, "adapt.sample": 60_000} | _SHORT_SIGHT, pace=2.5)
 
 
 class Origin(NamedTuple):
@@ -46,19 +49,18 @@ class Origin(NamedTuple):
     """The digest of its world model."""
 
     def settings(self) -> dict[str, Any]:
-        """How its networks were made and trained, but not for how long."""
-        effort = {f"adapt.{name}" for name in Effort._fields}
-        return {
-            name: value
-            for name, value in self.config.flat().items()
-            if name.startswith("adapt.") and name not in effort
-        }
+        """How its networks were made and trained, but not for how long or how hastily."""
+        effort = {_RATE, *(_PREVIEW if self.record.get("preview") else _GOING_ON).limits}
+        flat = self.config.flat()
+        return {name: value for name, value in flat.items() if name.startswith("adapt.") and name not in effort}
 
     def is_at_home_in(self, model: WorldModel) -> bool:
         """Whether it was trained in this very model. In a later one its states have moved, and it has more to learn."""
         return bool(self.config.adapt.updates) and self.model == digest_of(model.state_dict())
 
     def check_fits(self, model: WorldModel, config: Config) -> None:
+        if config.adapt.values == "auto":
+            raise UserError(f"With start_from, adapt.values must be that policy's: {self.config.adapt.values}.")
         with torch.random.fork_rng(devices=[]):
             wanted = TaskPolicy(model, config.adapt).state_dict()
         if _shapes(wanted) != _shapes(self.weights):
@@ -75,10 +77,15 @@ class Origin(NamedTuple):
         task.load_state_dict(state | {name: each.expand_as(state[name]) for name, each in kept.items()})
 
 
-def quickened(config: Config, preview: bool, going_on: bool) -> Config:
-    if preview or going_on:  # so few updates would not repay compiling
-        return (_PREVIEW if preview else _GOING_ON).of(config).override({"compute.compile": False})
-    return config
+def quickened(config: Config, rewards: int, preview: bool, going_on: bool) -> Config:
+    """The defaults for one call, under the settings that it gives."""
+    if going_on:
+        config = _GOING_ON.of(config)
+        return _PREVIEW._replace(pace=1).of(config) if preview else config
+    if preview:  # real transitions teach better values in the end, and imagined ones sooner
+        return _PREVIEW.of(config).override({"adapt.values": "imagined"} if config.adapt.values == "auto" else {})
+    # Each number of rewards would be compiled anew, and a batch gains too little by it to repay that.
+    return config.override({"compute.compile": False}) if rewards > 1 else config
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:

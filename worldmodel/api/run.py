@@ -122,7 +122,7 @@ class Run:
         given: Any = reward if several else [reward]
         rewards = _named_apart([self.context.reward(each) for each in given])
         origin = None if start_from is None else self._origin(start_from)
-        chosen = self._adapt_config(preset, gather(config, settings), origin, _steps(at))
+        chosen = self._adapt_config(len(rewards), preset, gather(config, settings), origin, _steps(at))
         check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
@@ -197,7 +197,9 @@ class Run:
         names = sorted({each.record["reward"] for each in stored})
         raise UserError(f"start_from {str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
 
-    def _adapt_config(self, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None) -> Config:
+    def _adapt_config(
+        self, rewards: int, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None
+    ) -> Config:
         """The run's settings, under those of the policy to start from, of the preset and of the call."""
         if preset not in (None, PREVIEW, *PRESETS):
             raise unknown_name("preset", str(preset), [PREVIEW, *PRESETS])
@@ -213,7 +215,7 @@ class Run:
             origin.check_fits(model, asked)
             if not (going_on := origin.is_at_home_in(model)):
                 say("start_from was not trained in this very world model, so it gets a full adaptation's updates.")
-        return quickened(base, preset == PREVIEW, going_on).override(given, only=free)
+        return quickened(base, rewards, preset == PREVIEW, going_on).override(given, only=free)
 
 
 def _steps(at: int | str | None) -> int | None:
