@@ -4,7 +4,7 @@
     python benchmarks/reward_loop.py times runs/walker --against ../release
     python benchmarks/reward_loop.py returns runs/walker
 
-It works on a copy of the run. Each side is timed in one process, after a first reward that is not timed. To be opened by
+It works on a copy of the run. Each side is timed in a process, after a first reward that is not timed. To be opened by
 both checkouts, the run must have been explored by the older one.
 """
 

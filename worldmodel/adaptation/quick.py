@@ -32,11 +32,11 @@ class Effort(NamedTuple):
 
 
 _RATE = "adapt.actor.learning_rate"
-_GOING_ON = Effort({"adapt.updates": 150, "adapt.reward_updates": 200, "adapt.sample": 200_000}, pace=0.35)
+_GOING_ON = Effort({"adapt.updates": 120, "adapt.reward_updates": 150, "adapt.sample": 200_000}, pace=0.35)
 """At the full rate, a new optimiser's first steps undo more than so few updates can mend."""
 _SHORT_SIGHT = {"adapt.actor.horizon": 6, "adapt.actor.starts": 64, "adapt.actor.discount": 0.96}
 """Values settle in fewer updates when they look less far, and short rollouts make each update cheap."""
-_PREVIEW = Effort({"adapt.updates": 260, "adapt.reward_updates": 200, "adapt.sample": 60_000} | _SHORT_SIGHT, pace=2.5)
+_PREVIEW = Effort({"adapt.updates": 220, "adapt.reward_updates": 150, "adapt.sample": 50_000} | _SHORT_SIGHT, pace=2.5)
 
 
 class Origin(NamedTuple):
