@@ -101,7 +101,9 @@ def test_a_preview_is_usable_and_another_reward_goes_on_from_it(run):
     barely = run.adapt([scaled, near(0.8)], start_from=preview, adapt={"updates": 1, "reward_updates": 20})
     assert barely["closeness"].evaluate().mean > -10 > run.adapt(near(0.8), adapt={"updates": 1}).evaluate().mean
     assert barely["scaled"].forecast.reward_error < 0.5
-    policy = run.adapt(near(-0.5), start_from=preview)
+    opposite = run.adapt(near(-0.5), start_from=preview)
+    assert opposite.evaluate().mean > -7 and opposite.summary(None)["preview"]
+    policy = run.adapt(near(0.6), start_from=preview)
     assert policy.evaluate().mean > -7 and not policy.summary(None)["preview"]
     hasty, usual = (each._folder.record["settings"] for each in (preview, policy))
     assert hasty["adapt.actor.discount"] < usual["adapt.actor.discount"] == run.config.adapt.actor.discount
@@ -111,7 +113,7 @@ def test_only_a_full_adaptation_to_one_reward_is_compiled_unless_that_is_asked_f
     run.config = run.config.override({"compute.compile": True})
 
     def compiles(rewards, preset=None, **given):
-        return run._adapt_config(rewards, preset, given, None, None).compute.compile
+        return run._adapt_configs(rewards, preset, given, None, None)[0].compute.compile
 
     assert compiles(1) and not compiles(3) and not compiles(1, "preview")
     assert compiles(3, **{"compute.compile": True})
@@ -120,7 +122,7 @@ def test_only_a_full_adaptation_to_one_reward_is_compiled_unless_that_is_asked_f
 def test_the_command_previews_and_starts_from_a_name_or_a_folder(run, capsys):
     def adapt(*flags):
         line = ["adapt", str(run.path), "--reward", f"{__file__}:rightwards", "--episodes", "0", "--json"]
-        assert main([*line, "--adapt.updates", "2", "--adapt.reward_updates", "4", *flags]) == 0
+        assert main([*line, "--adapt.updates", "2", "--adapt.reward_updates", "40", *flags]) == 0
         path = json.loads(capsys.readouterr().out)["rewards"]["rightwards"]["path"]
         return path, json.loads((run.path / path / "adaptation.json").read_text())
 
@@ -145,7 +147,7 @@ def test_what_cannot_be_started_from_is_refused_before_any_work(run, cartpole):
 
 
 def test_a_start_keeps_its_networks_and_its_label_and_an_older_one_trains_in_full(run):
-    narrow = run.adapt("env", shots=1, **BRIEF, **{"adapt.actor.units": 8})
+    narrow = run.adapt("env", shots=1, adapt={"updates": 2, "reward_updates": 40, "actor": {"units": 8}})
     assert run.adapt(near(1), start_from=narrow, **BRIEF).label == "few-shot"
     older = run.adapt("env", at=1000, **BRIEF)
     settings = run.adapt("env", start_from=older)._config.adapt

@@ -57,6 +57,8 @@ class AdaptRequest(NamedTuple):
     hooks: Hooks
     preview: bool = False
     origin: Origin | None = None
+    afresh: Config | None = None
+    """The settings of the preview that is made where `origin` turns out to be no help."""
 
     def may_end(self, reward: Reward) -> bool:
         """Whether terminating is worth nothing more, as it is to the environment's own reward, and not the worst."""
@@ -89,6 +91,10 @@ class Adaptation:
                 only_writer(self._work, f"Another process is making this very adaptation, in {self._work}.")
             )
             dataset = self._dataset()
+            if request.origin and request.afresh and request.origin.is_unlike(self._model, dataset):
+                say("start_from had a very different reward, so this is a preview. Leave it out for a full policy.")
+                self._config = config = request.afresh.override({"adapt.sample": config.adapt.sample})
+                self._request = request = request._replace(config=config, origin=None, preview=True)
             product_size = config.adapt.actor.product_size(len(self._rewards))
             stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())

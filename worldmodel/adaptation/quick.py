@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from tasks.errors import UserError
+from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.checkpoints import digest_of
 from worldmodel.runs.config import Config
 
 PREVIEW = "preview"
+_ALIKE, _COMPARED_ROWS = 0.3, 20_000
 _CALIBRATION = ("offset", "scale")
 """The last parts of the names of the tensors that a reward's own values set."""
 
@@ -57,6 +59,16 @@ class Origin(NamedTuple):
     def is_at_home_in(self, model: WorldModel) -> bool:
         """Whether it was trained in this very model. In a later one its states have moved, and it has more to learn."""
         return bool(self.config.adapt.updates) and self.model == digest_of(model.state_dict())
+
+    @torch.no_grad()
+    def is_unlike(self, model: WorldModel, dataset: LatentDataset) -> bool:
+        """Whether any of the new rewards hardly correlates with its own. A few gentle updates cannot turn it round."""
+        with torch.random.fork_rng(devices=[]):
+            task = TaskPolicy(model, self.config.adapt)
+        task.load_state_dict(self.weights)
+        rows = torch.arange(0, len(dataset.latent), len(dataset.latent) // _COMPARED_ROWS + 1, device=model.device)
+        values = torch.cat([task.reward(dataset.states(rows)[None]).double(), dataset.rewards[:, rows]])
+        return bool((values.corrcoef()[0, 1:] < _ALIKE).any())
 
     def check_fits(self, model: WorldModel, config: Config) -> None:
         if config.adapt.values == "auto":

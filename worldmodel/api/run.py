@@ -122,13 +122,14 @@ class Run:
         given: Any = reward if several else [reward]
         rewards = _named_apart([self.context.reward(each) for each in given])
         origin = None if start_from is None else self._origin(start_from)
-        chosen = self._adapt_config(len(rewards), preset, gather(config, settings), origin, _steps(at))
+        overrides = gather(config, settings)
+        chosen, afresh = self._adapt_configs(len(rewards), preset, overrides, origin, _steps(at))
         check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
         hooks = Hooks.of(callbacks, logger)
         request = AdaptRequest(
-            chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks, preset == PREVIEW, origin
+            chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks, preset == PREVIEW, origin, afresh
         )
         check_sizes(chosen, len(rewards), request.shots)
         if request.shots and not chosen.adapt.updates:
@@ -197,10 +198,13 @@ class Run:
         names = sorted({each.record["reward"] for each in stored})
         raise UserError(f"start_from {str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
 
-    def _adapt_config(
+    def _adapt_configs(
         self, rewards: int, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None
-    ) -> Config:
-        """The run's settings, under those of the policy to start from, of the preset and of the call."""
+    ) -> tuple[Config, Config | None]:
+        """The run's settings, under those of the policy to start from, of the preset and of the call.
+
+        Where those go on from a policy with little work, the second are for a preview in their place.
+        """
         if preset not in (None, PREVIEW, *PRESETS):
             raise unknown_name("preset", str(preset), [PREVIEW, *PRESETS])
         base = self.config.override(origin.settings()) if origin else self.config
@@ -215,7 +219,8 @@ class Run:
             origin.check_fits(model, asked)
             if not (going_on := origin.is_at_home_in(model)):
                 say("start_from was not trained in this very world model, so it gets a full adaptation's updates.")
-        return quickened(base, rewards, preset == PREVIEW, going_on).override(given, only=free)
+        chosen = quickened(base, rewards, preset == PREVIEW, going_on).override(given, only=free)
+        return chosen, quickened(self.config, rewards, True, False).override(given) if going_on else None
 
 
 def _steps(at: int | str | None) -> int | None:
