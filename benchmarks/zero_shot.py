@@ -18,6 +18,7 @@ from provenance import provenance
 
 import worldmodel as wm
 from worldmodel.core.config_types import parse_count
+from worldmodel.runs.config import Config
 
 RESULTS = Path(__file__).parent / "results" / "zero_shot.csv"
 TASKS = {
@@ -25,11 +26,17 @@ TASKS = {
     "cartpole": ["balance", "balance_sparse", "swingup", "swingup_sparse"],
     "pendulum": ["swingup"],
     "ball_in_cup": ["catch"],
-    "reacher": ["easy"],
+    "reacher": ["easy", "hard"],
     "cheetah": ["run", "run_backward", "flip", "flip_backward"],
     "hopper": ["stand", "hop"],
     "quadruped": ["walk", "run", "stand", "jump"],
+    "acrobot": ["swingup"],
+    "finger": ["spin"],
+    "finger-turn_easy": ["turn_easy", "turn_hard"],
+    "humanoid": ["stand"],
 }
+"""By the scene that is explored. Finger's spinning and turning differ in their dynamics and observations."""
+DEFAULT = Config().explorer
 KEY = ("domain", "task", "steps", "explorer", "seed", "shots", "planner")
 
 
@@ -87,6 +94,11 @@ def measure(domain, explorer, seed, arguments, about):
             "high": evaluation.ci95[1],
             "episodes": arguments.episodes,
             "forecast": outlook.expected_return,
+            "forecast_low": outlook.expected_low,
+            "forecast_high": outlook.expected_high,
+            "warned": int(bool(outlook.warning)),
+            "values": outlook.values,
+            "rollout_error": outlook.rollout_error,
             "rewarded_share": outlook.rewarded_share,
             "reward_error": outlook.reward_error,
             "disagreement": outlook.disagreement,
@@ -106,7 +118,7 @@ def main():
     parser.add_argument("--domains", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--tasks", nargs="+", help="other rewards than the domain's benchmark ones")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--explorers", nargs="+", default=["disagreement", "random"])
+    parser.add_argument("--explorers", nargs="+", default=[DEFAULT, "plan2explore", "random"])
     parser.add_argument("--planners", nargs="+", default=["actor", "mpc"])
     parser.add_argument("--shots", type=int, default=0)
     parser.add_argument("--episodes", type=int, default=10)

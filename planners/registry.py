@@ -110,6 +110,7 @@ _AS_PUBLISHED = {
 """Each of our departures from the paper, switched off. Sizes, batches and learning rates stay the preset's."""
 
 EXPLORERS: dict[str, ExplorerSpec] = {
+    "disagreement-novelty": in_imagination({"disagreement": Disagreement}, {"novelty": Novelty}, shareable=True),
     "disagreement": in_imagination(
         {"disagreement": Disagreement},
         online={"dqn": partial(dqn, FeatureDisagreement)},

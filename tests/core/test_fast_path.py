@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from torch.testing import assert_close
 import worldmodel as wm
 from tests.environments import Slider, near
 from tests.learners import exploration, same, weights
-from worldmodel.adaptation.dataset import sample_indices
+from worldmodel.adaptation.dataset import LatentDataset, sample_indices
 from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.nn.compute import ComputeSettings, compiled, compute_context
 from worldmodel.core.nn.cuda_graph import CudaGraph, outside_graph
@@ -50,6 +51,21 @@ def test_compiled_steps_compute_what_eager_ones_do():
 def test_bfloat16_is_close_to_float32(compile):
     metrics, gradients = one_update(precision="bfloat16", compile=compile)
     exact_metrics, exact_gradients = one_update()
+@pytest.mark.filterwarnings("error:Training runs uncompiled")
+def test_compiled_real_values_are_the_eager_ones():
+    def update(compile):
+        module = exploration()
+        task = TaskPolicy(module.agent.model, replace(module.config.adapt, values="real"))
+        rows = torch.randn(100, 40), None, torch.randn(1, 100), (torch.rand(100) < 0.1).float(), torch.arange(100) // 10
+        with compute_context(ComputeSettings(**EAGER | {"compile": compile}), seed=0):
+            metrics = task.policy_phase(lambda: (LatentDataset(*rows, None, 0), torch.ones(1, 100)), 1).prepare()()
+        return metrics, [weight.grad for weight in task.policy.actor.parameters()]
+
+    assert_close(update(True), update(False), rtol=1e-2, atol=1e-3)
+
+
+def test_bfloat16_is_close_to_float32():
+    (metrics, gradients), (exact_metrics, exact_gradients) = one_update(precision="bfloat16"), one_update()
     assert_close(metrics, exact_metrics, rtol=0.02, atol=1e-4)
     for gradient, exact in zip(gradients, exact_gradients, strict=True):
         assert 0 < (gradient - exact).norm() < 0.05 * exact.norm()
@@ -67,7 +83,7 @@ def trace(function):
     [
         {},
         {"task_weight": 1},
-        {"explorer": "disagreement,rnd"},
+        {"explorer": "disagreement,novelty,rnd"},
         {"explorer": "plan2explore"},
         {"action_space": Discrete(2)},
     ],
@@ -90,6 +106,9 @@ def test_adapting_and_acting_trace_too():
         )
 
     assert "aten.bmm.default" in trace(adapt)
+    real = TaskPolicy(module.agent.model, replace(module.config.adapt, values="real"), members=3)
+    dataset = LatentDataset(latent, None, torch.ones(3, 100), torch.zeros(100), torch.arange(100) // 10, None, 0)
+    assert "aten.bmm.default" in trace(real.policy_phase(lambda: (dataset, torch.ones(3, 100)), 1).prepare())
     assert "aten.tanh.default" in trace(lambda: module.agent.step(state, torch.zeros(2, 2), torch.ones(2), True))
 
 

@@ -9,7 +9,7 @@ _SETTINGS = (
 )
 _ENV = "dmc/domain[-task], a Gymnasium id, module:Id-v0, file.py:factory, model.xml, or a diagnostic such as chain-40"
 _EXPLORER = (
-    "disagreement (the default), plan2explore, another built-in one, or file.py:Class; "
+    "disagreement-novelty (the default), disagreement, plan2explore, another built-in one, or file.py:Class; "
     "a+b gives one actor both objectives, and a,b gives each its own actor"
 )
 _REWARD = "a built-in name, file.py:function, package.module:function, or env for the environment's own"
@@ -58,7 +58,7 @@ def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
 
     compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", ["sweep"])
     compare.add_argument("env", metavar="ENV", nargs="+", help=_ENV)
-    compare.add_argument("--explorers", default="disagreement", metavar="A,B", help="names, or file.py:Class")
+    compare.add_argument("--explorers", default="disagreement-novelty", metavar="A,B", help="names, or file.py:Class")
     compare.add_argument("--seeds", default=3, metavar="N", help="how many, counting from --seed (3)")
     compare.add_argument("--out", required=True, metavar="DIR", help="the folder for the runs and the results")
     compare.add_argument(

@@ -32,7 +32,7 @@ class ResourceEstimate(NamedTuple):
     spill: bool
 
 
-def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: int) -> ResourceEstimate:
+def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: int, actors: int = 1) -> ResourceEstimate:
     """Estimate the most memory and disk that the run can take, and refuse it if this machine has less."""
     spaces, repeat, modelled = found.spaces, config.repeat, config.has_world_model
     vector = spaces.vector_size * (1 if spaces.binary else 8)
@@ -52,7 +52,7 @@ def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: in
     on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or free_memory()) / config.devices
     on_host |= {} if on_gpu else learning
     if modelled and not on_gpu and config.devices * config.nodes == 1:
-        jobs = 2 + config.explorer.count(",")
+        jobs = 1 + max(actors, 1)
         learners = config.compute.learning_processes(jobs, config.product_size(spaces))
         on_host["compute.learners"] = learners * _LEARNER_MEMORY
     free_on_gpu, needed_on_gpu = (torch.cuda.mem_get_info(device)[0], sum(learning.values())) if on_gpu else (0, 0)

@@ -62,9 +62,12 @@ def resolve(
     base = stored_config(manifest) if manifest and inherits else from_preset(preset)
     if "explorer" not in given and ":" in base.explorer:
         raise UserError(f"This run's explorer is your own, {base.explorer}. Name it again with --explorer.")
-    # Several explorers share a world model, which a DQN does not have.
-    default = "disagreement" if given.get("learner") == "dqn" and not inherits else base.explorer
-    given["explorer"], explorer = find(given.get("explorer", default))
+    if "explorer" not in given:
+        asked = base.override(given)  # `novelty` has no DQN, and with a reward to follow it would only imagine too
+        given["explorer"] = (
+            "disagreement" if not inherits and (asked.learner == "dqn" or asked.task_weight) else base.explorer
+        )
+    given["explorer"], explorer = find(given["explorer"])
     base = base if inherits else base.override(explorer.defaults)
     config = base.override(given)
     changed = list(base.differences(config))
@@ -96,7 +99,7 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
         _check_resume(folder, resolved, found)
         spaces = folder.spaces
     done = folder.progress().steps
-    needs = preflight.check_room(found, config, folder, done)
+    needs = preflight.check_room(found, config, folder, done, len(resolved.explorer.actors))
     spec = ExplorationSpec(folder, config, environment, resolved.explorer, spaces, found.can_snapshot, needs.spill)
     entries = {
         "env": environment.name,

@@ -79,7 +79,7 @@ class Config:
     """Whether to end at the first episode that earns the environment's own reward."""
     seed: Count = 0
     """The seed of the weights, the environments and all sampling."""
-    explorer: str = "disagreement,novelty"
+    explorer: str = "disagreement-novelty"
     """A built-in name or `file.py:Class`. Objectives joined by `+` share an actor; commas separate several actors."""
     learner: Learner | Literal["auto"] = "auto"
     """What turns the explorer's objective into actions. By default it follows the explorer and the action space."""

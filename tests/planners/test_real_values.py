@@ -1,0 +1,86 @@
+"""The actor-critic that learns from real transitions, its explorer, and the choice between the two kinds of value."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import worldmodel as wm
+from planners.latent_policy import ActorSettings
+from planners.real_values import RealSteps, RealValueActorCritic, two_step_return
+from tests.environments import Slider
+from tests.learners import exploration
+from worldmodel.adaptation.dataset import encode
+from worldmodel.adaptation.trust import rollout_error
+from worldmodel.runs.config import Config
+
+pytestmark = pytest.mark.usefixtures("untracked")
+
+
+def test_the_two_step_return_by_hand():
+    """With γ = ½, rewards 2 and 4, a value of 8 and an ending worth 1."""
+    terminal = torch.tensor([[[0.0, 0, 0, 1], [0, 0, 1, 0]]])
+    rewards = torch.tensor([2.0, 4]).view(1, 2, 1).expand(1, 2, 4)
+    steps = RealSteps(None, rewards, terminal, torch.tensor([[True, False, True, False]]))
+    returns = two_step_return(steps, torch.full((1, 4), 8.0), torch.ones(1, 1), 0.5)
+    assert returns.tolist() == [[1 + (2 + 4) / 2, 1 + 4, 1 + (2 + 0.5) / 2, 1 + 0.5]]
+
+
+@pytest.mark.parametrize("actions", [Box(-1, 1, (2,)), Discrete(2)])
+def test_the_actor_finds_the_action_that_really_paid(actions):
+    """The model is untrained and there is no reward head, so only the real transitions can tell."""
+    model = exploration(action_space=actions).agent.model
+    policy = RealValueActorCritic(model, None, ActorSettings(units=32, discount=0.5))
+    for _ in range(150):
+        latent, action = 0.1 * torch.randn(128, model.latent_size), model.actions.uniform(128)
+        after = model.dynamics.imagine_step(latent, action).expand(1, 2, -1, -1)
+        policy.fit_values(
+            RealSteps(after, action[:, 1].expand(1, 2, -1), torch.ones(1, 2, 128), torch.ones(1, 128) < 0)
+        )
+        policy.improve(latent[None], torch.zeros(1, 128))
+    assert policy.actor.mode(latent)[:, 1].mean() > 0.7
+    assert policy.value(latent[None]).mean().item() == pytest.approx(0.45, abs=0.12)  # (1 − γ) · a reward near 1
+
+
+@pytest.mark.parametrize("planner", ["actor", "mpc"])
+def test_real_values_solve_a_task_with_no_step(slider, planner):
+    policy = slider.adapt("env", planner=planner, adapt={"values": "real"})
+    imagined = slider.adapt("env", planner=planner, adapt={"values": "imagined"})
+    assert (policy.forecast.values, imagined.forecast.values) == ("real", "imagined")
+    assert policy.evaluate(3).mean == pytest.approx(imagined.evaluate(3).mean, abs=1)
+    assert policy.forecast.expected_low <= policy.evaluate(3).mean <= policy.forecast.expected_high
+
+
+def test_a_model_is_trusted_only_while_it_predicts(slider):
+    episodes = list(slider.episodes())
+    dataset = encode(slider.model, episodes, [np.zeros((len(each), 1)) for each in episodes])
+    assert rollout_error(slider.model, dataset) < 0.06
+    assert rollout_error(slider.model, dataset._replace(action=-dataset.action)) > 0.3
+
+
+def test_a_model_that_cannot_predict_gets_real_values(tmp_path):
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=1500, noise=6)
+    policy = run.adapt("env", adapt={"updates": 2, "reward_updates": 60})
+    assert policy.forecast.values == run.policy("env").forecast.values == "real"
+
+
+def test_the_novelty_explorer_goes_where_random_actions_seldom_do(tmp_path):
+    settings = {"preset": "tiny", "steps": 3200, "collect": {"envs": 8, "actions_per_update": 8}}
+    runs = [wm.explore(Slider, out=tmp_path / name, explorer=name, **settings) for name in ("novelty", "random")]
+    novelty, random = (np.mean([abs(each.observations[-1][0]) for each in list(run.episodes())[-40:]]) for run in runs)
+    assert novelty > 1.5 * random
+
+
+def test_the_default_is_two_explorers_and_only_disagreement_holds_random_actions():
+    module = exploration(explorer=Config().explorer)
+    assert list(module.explorer.parts()) == ["disagreement", "novelty"]
+    assert module.explorer.initial_state(torch.zeros(3, 40)).shape == (3, 2, 2)
+    assert {"disagreement/actor/return", "novelty/actor/return"} <= module.update().keys()
+
+
+def test_the_models_learning_rate_falls_over_the_end_of_the_budget():
+    learner, rates = exploration(**{"train.learning_rate": 1, "train.annealed_share": 0.4}).learner, []
+    for progress in (0, 0.6, 0.8, 1, 0.5):
+        learner.anneal(progress)
+        rates.append(float(learner.optimiser.param_groups[0]["lr"]))
+    assert rates == pytest.approx([1, 1, 0.5, 0.05, 1])
