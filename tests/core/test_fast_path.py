@@ -47,10 +47,6 @@ def test_compiled_steps_compute_what_eager_ones_do():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 5  # each function once, and whole
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_bfloat16_is_close_to_float32(compile):
-    metrics, gradients = one_update(precision="bfloat16", compile=compile)
-    exact_metrics, exact_gradients = one_update()
 @pytest.mark.filterwarnings("error:Training runs uncompiled")
 def test_compiled_real_values_are_the_eager_ones():
     def update(compile):
@@ -64,8 +60,10 @@ def test_compiled_real_values_are_the_eager_ones():
     assert_close(update(True), update(False), rtol=1e-2, atol=1e-3)
 
 
-def test_bfloat16_is_close_to_float32():
-    (metrics, gradients), (exact_metrics, exact_gradients) = one_update(precision="bfloat16"), one_update()
+@pytest.mark.parametrize("compile", [False, True])
+def test_bfloat16_is_close_to_float32(compile):
+    metrics, gradients = one_update(precision="bfloat16", compile=compile)
+    exact_metrics, exact_gradients = one_update()
     assert_close(metrics, exact_metrics, rtol=0.02, atol=1e-4)
     for gradient, exact in zip(gradients, exact_gradients, strict=True):
         assert 0 < (gradient - exact).norm() < 0.05 * exact.norm()

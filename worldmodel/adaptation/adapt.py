@@ -98,9 +98,10 @@ class Adaptation:
             product_size = config.adapt.actor.product_size(len(self._rewards))
             stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
-            self._model_error = rollout_error(self._model, dataset)
             if config.adapt.values == "auto":
-                self._config = config = config.override({"adapt.values": values_for(self._model_error)})
+                self._config = config = config.override(
+                    {"adapt.values": values_for(rollout_error(self._model, dataset))}
+                )
             may_end = [request.may_end(reward) for reward in self._rewards]
             module = TaskModule(
                 self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into

@@ -1,17 +1,26 @@
 """How far to trust an adaptation, judged with no environment step."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.task_policy import TaskPolicy
+from worldmodel.adaptation.trust import rollout_error
 from worldmodel.core.world_model import WorldModel
 
 ROLLOUTS = 32
 _LONGEST_ROLLOUT = 1000
-_FEW_ACTIONS = 50
+_FEW_ACTIONS, _SURPRISES = 50, 4096
+_DOUBT = {"imagined": 0.2, "real": 0.4}
+"""The interval's half-width, as a share of what the policy is expected to gain over the lowest reward."""
+_FAR_BEYOND = 0.3
+_BEYOND_THE_DATA = (
+    "The forecast lies far above any explored episode, and the model is not precise, so it may be much too high. "
+    "Evaluate the policy before you rely on it."
+)
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class Forecast:
     """How far to trust a policy, judged with no environment step."""
 
     expected_return: float | None
-    """The policy's mean return over whole imagined episodes. None if no policy was trained."""
+    """The actor's expected return, from whole imagined episodes. None if no policy was trained."""
     best_explored_return: float
     """The best return that an explored episode earned."""
     rewarded_actions: int
@@ -32,6 +41,14 @@ class Forecast:
     """The ensemble's spread along the imagined episodes, over its spread on explored data."""
     warning: str | None
     """Why the policy may be poor, if there is a known reason."""
+    expected_low: float | None = None
+    """The low end of an interval for the mean return. Policies of format 1 have none of these last four."""
+    expected_high: float | None = None
+    """Its high end."""
+    values: str | None = None
+    """Whether the critics learned from `imagined` or from `real` transitions."""
+    rollout_error: float | None = None
+    """The share of the observations' variance that the model loses over 8 explored actions."""
 
 
 @torch.no_grad()
@@ -50,39 +67,67 @@ def forecast(
     rewards = dataset.rewards[0]
     low, high, std = rewards.min().item(), rewards.max().item(), rewards.std(correction=0).item()
     rewarded = int((rewards > (low + high) / 2).sum())
-    returns = dataset.episode.bincount(rewards)
-    terminates = bool(dataset.terminal.any())
-    expected = spread = None
+    best, terminates = dataset.episode.bincount(rewards).max().item(), bool(dataset.terminal.any())
+    warning = _warning(low, high, rewarded, terminates and low != task.reward.offset.item())
+    expected = least = most = spread = None
     if task.settings.updates:
-        expected, spread = _imagine_episodes(model, task, starts, actions, (low, high), terminates)
+        imagined = _imagine_episodes(model, task, dataset, starts, actions, (low, high))
+        # Real critics give a second opinion, which the model's drift does not enter. They know no ending's worth.
+        second = imagined.valued if task.settings.values == "real" and not terminates else imagined.earned
+        expected, spread = (imagined.earned + second) / 2, imagined.disagreement / dataset.spread
+        floor, ceiling = imagined.length * low, imagined.length * high
+        margin = abs(second - expected) + _DOUBT[task.settings.values] * (expected - floor)
+        least, most = max(expected - margin, floor), min(expected + margin, ceiling)
+        if expected - best > _FAR_BEYOND * (ceiling - floor) and task.settings.values == "real":
+            warning = warning or _BEYOND_THE_DATA
     return Forecast(
         expected_return=expected,
-        best_explored_return=returns.max().item(),
+        best_explored_return=best,
         rewarded_actions=rewarded,
         rewarded_share=rewarded / len(rewards),
         reward_error=reward_error / std if reward_error is not None and high > low else None,
-        disagreement=spread / dataset.spread if spread is not None else None,
-        warning=_warning(low, high, rewarded, terminates and low != task.reward.offset.item()),
+        disagreement=spread,
+        warning=warning,
+        expected_low=least,
+        expected_high=most,
+        values=task.settings.values,
+        rollout_error=rollout_error(model, dataset),
     )
 
 
+class _Imagined(NamedTuple):
+    """Means over imagined episodes."""
+
+    earned: float
+    valued: float
+    """The return with each reward replaced by the critics' value, which is the average of the rewards that follow."""
+    length: float
+    disagreement: float
+
+
 def _imagine_episodes(
-    model: WorldModel, task: TaskPolicy, latent: Tensor, length: int, seen: tuple[float, float], terminates: bool
-) -> tuple[float, float]:
-    """The mean return and mean disagreement. Past the longest rollout, its last reward is carried on."""
-    alive, rewards, spreads, weights = latent.new_ones(len(latent)), [], [], []
+    model: WorldModel, task: TaskPolicy, dataset: LatentDataset, latent: Tensor, length: int, seen: tuple[float, float]
+) -> _Imagined:
+    """Past the longest rollout, its last step is carried on."""
+    surprises, terminates, head = _real_surprises(model, dataset), bool(dataset.terminal.any()), task.reward
+    alive, steps = latent.new_ones(len(latent)), []
     for _ in range(min(length, _LONGEST_ROLLOUT)):
         action = task.policy.act(latent, latent, explore=False)[0]
-        spreads.append((alive * model.disagreement(latent, action)).mean())
-        latent = model.dynamics.imagine_step(
-            latent, action, torch.randn(len(latent), model.dynamics.noise_size, device=latent.device)
-        )
-        rewards.append((alive * task.reward.predict(latent.unsqueeze(0))[0].clamp(*seen)).mean())
-        weights.append(alive.mean())
+        noise = surprises[torch.randint(len(surprises), (len(latent),), device=latent.device)]
+        steps.append((latent, action, alive, latent := model.dynamics.imagine_step(latent, action, noise)))
         if terminates:  # elsewhere the head's small doubts would add up over a long episode
             alive = alive * model.continues(latent)
-    total = torch.stack(rewards).sum() + rewards[-1] * (length - len(rewards))
-    return total.item(), (torch.stack(spreads).sum() / torch.stack(weights).sum()).item()
+    before, actions, weights, after = (torch.cat(each) for each in zip(*steps, strict=True))
+    weights[-len(latent) :] *= 1 + length - len(steps)
+    earned, valued = head.predict(after[None]), task.policy.value(before[None]) * head.scale + head.offset
+    measures = torch.cat([earned.clamp(*seen), valued.clamp(*seen), model.disagreement(before, actions)[None]])
+    (*returns, spread), lived = (measures.double() @ weights.double() / len(latent)).tolist(), weights.sum().item()
+    return _Imagined(returns[0], returns[1], lived / len(latent), spread * len(latent) / lived)
+
+
+def _real_surprises(model: WorldModel, dataset: LatentDataset) -> Tensor:
+    """The noise [N, Z] that would have made the model imagine real states. Its own would be wider than the world's."""
+    return model.dynamics.noise_of(dataset.states(torch.randint(len(dataset.latent), (_SURPRISES,))))
 
 
 def _warning(low: float, high: float, rewarded: int, ending_counts: bool) -> str | None:

@@ -62,6 +62,8 @@ def show_rewards(console: Console, result: dict[str, Any]) -> None:
             {
                 "forecast": name,
                 "expected return": outlook["expected_return"],
+                "low": outlook.get("expected_low"),
+                "high": outlook.get("expected_high"),
                 "rewarded data": f"{outlook['rewarded_share']:.2%}",
                 "reward error": outlook["reward_error"],
                 "disagreement": outlook["disagreement"],

@@ -37,5 +37,9 @@ class Dynamics(nn.Module, ABC):
         """What was predicted of this state before it was observed: the most likely state, and the prior."""
 
     @abstractmethod
+    def noise_of(self, latent: Tensor) -> Tensor:
+        """The noise with which `imagine_step` would have arrived in this state."""
+
+    @abstractmethod
     def expected_noise(self, latent: Tensor) -> Tensor:
         """How uncertain the step into this state was, [...]."""

@@ -49,6 +49,10 @@ class RSSM(Dynamics):
         prior = _gaussian(self.prior_head(h))
         return _state(h, prior, None), prior
 
+    def noise_of(self, latent: Tensor) -> Tensor:
+        prior = self.prior(latent)[1]
+        return (latent[..., self.afterstate_size :] - prior.mean) / prior.std
+
     def expected_noise(self, latent: Tensor) -> Tensor:
         """The prior's mean standard deviation."""
         return _gaussian(self.prior_head(self.afterstate_of(latent))).std.mean(-1)
