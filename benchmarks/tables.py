@@ -3,35 +3,46 @@
 python benchmarks/tables.py
 """
 
-import csv
 import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 from scipy import stats
-from zero_shot import RESULTS, TASKS, read_rows
-
-from worldmodel.report.figures import Line, panels
+from zero_shot import DEFAULT, RESULTS, TASKS, read_rows
 
 BUDGET = 500_000
+RELEASED = RESULTS.with_name("zero_shot_0.1.0.csv")
 DOCS = Path(__file__).parent.parent / "docs"
 EXTRA = {"flip", "run_backward", "flip_backward", "jump"}
 BENCHMARK = [(domain, task) for domain, tasks in TASKS.items() for task in tasks]
-FIFTEEN = [pair for pair in BENCHMARK if pair[1] not in EXTRA and pair != ("quadruped", "stand")]
+TWENTY = [
+    pair for pair in BENCHMARK if pair[1] not in EXTRA and pair not in {("quadruped", "stand"), ("humanoid", "stand")}
+]
+FIFTEEN = [pair for pair in TWENTY if pair != ("reacher", "hard") and not pair[0].startswith(("finger", "acrobot"))]
 COLUMNS = {
-    "Actor": ("disagreement", "actor", "0"),
-    "MPC": ("disagreement", "mpc", "0"),
-    "Random explorer, actor": ("random", "actor", "0"),
-    "Random explorer, MPC": ("random", "mpc", "0"),
-    "20 shots, actor (few-shot)": ("disagreement", "actor", "20"),
+    "Actor": (DEFAULT, "actor", "0"),
+    "MPC": (DEFAULT, "mpc", "0"),
+    "`plan2explore`": ("plan2explore", "actor", "0"),
+    "`random`": ("random", "actor", "0"),
+    "0.1.0, actor": ("disagreement 0.1.0", "actor", "0"),
+    "0.1.0, MPC": ("disagreement 0.1.0", "mpc", "0"),
+    "0.1.0 with `random`, actor": ("random 0.1.0", "actor", "0"),
 }
+PUBLISHED = {"Paper, pixels": "plan2explore_500k", "TD-MPC2, with the reward": "tdmpc2_500k"}
 
 
 def published():
-    rows = csv.DictReader(RESULTS.with_name("plan2explore_pixels.csv").read_text().splitlines())
-    return {(row["domain"], row["task"]): row for row in rows}
+    rows = read_rows(RESULTS.with_name("published.csv"))
+    return {
+        pair: row for row in rows for pair in BENCHMARK if (domain_of(pair), pair[1]) == (row["domain"], row["task"])
+    }
+
+
+def domain_of(pair):
+    return pair[0].partition("-")[0]
 
 
 def markdown(header, rows):
@@ -60,10 +71,10 @@ def table(rows, tasks, means, paper):
             row["mean"]
         )
     columns = {name: key for name, key in COLUMNS.items() if any(scores[*key, *task] for task in tasks)}
-    budgets = ["500k", "1M"] if paper else []
+    budgets = list(PUBLISHED.values()) if paper else []
     lines = [
-        [" ".join(task), *(cell(scores[*key, *task]) for key in columns.values())]
-        + [f"{float(paper[task][budget]):.0f}" if task in paper else "" for budget in budgets]
+        [f"{domain_of(task)} {task[1]}", *(cell(scores[*key, *task]) for key in columns.values())]
+        + [f"{float(paper[task][budget]):.0f}" if paper.get(task, {}).get(budget) else "" for budget in budgets]
         for task in tasks
         if any(scores[*key, *task] for key in columns.values())
     ]
@@ -71,60 +82,47 @@ def table(rows, tasks, means, paper):
         ours = [[scores[*key, *task] for task in group] for key in columns.values()]
         ours = [[statistics.mean(each.values()) for each in column] if all(column) else [] for column in ours]
         theirs = [
-            [float(paper[task][budget]) for task in group] if set(group) <= paper.keys() else [] for budget in budgets
+            [float(paper[task][budget]) for task in group] if all(paper[task][budget] for task in group) else []
+            for budget in budgets
         ]
-        lines.append([f"**{name}**", *(f"**{statistics.mean(each):.0f}**" if each else "" for each in ours + theirs)])
-    return markdown(["Task", *columns, *(f"Paper, pixels, {budget}" for budget in budgets)], lines)
+        if any(ours):
+            lines.append(
+                [f"**{name}**", *(f"**{statistics.mean(each):.0f}**" if each else "" for each in ours + theirs)]
+            )
+    return markdown(["Task", *columns, *(PUBLISHED if paper else [])], lines)
 
 
 def forecast_figure(rows):
-    rows = [row for row in rows if row["planner"] == "actor" and row["shots"] == "0"]
+    rows = [row for row in rows if (row["explorer"], row["planner"], row["shots"]) == COLUMNS["Actor"]]
+    names = ("mean", "forecast", "forecast_low", "forecast_high", "warned")
+    real, expected, low, high, warned = np.array([[float(row[name]) for name in names] for row in rows]).T
     figure, axes = plt.subplots(figsize=(4.6, 4.4), layout="constrained")
     axes.axline((0, 0), slope=1, color="0.8", zorder=0)
-    for explorer, marker in (("disagreement", "o"), ("random", "x")):
-        points = [(float(row["forecast"]), float(row["mean"])) for row in rows if row["explorer"] == explorer]
-        axes.scatter([x for x, _ in points], [y for _, y in points], marker=marker, s=22, label=f"{explorer} explorer")
+    for values, marker in (("imagined", "o"), ("real", "s")):
+        own = np.array([row["values"] == values for row in rows])
+        spans = np.abs([low[own], high[own]] - expected[own])
+        axes.errorbar(expected[own], real[own], xerr=spans, fmt=marker, ms=4, elinewidth=0.5, label=f"{values} values")
     axes.set(xlabel="Forecast return", ylabel="Real return", aspect="equal")
     axes.legend(frameon=False)
     figure.savefig(DOCS / "forecast.png", dpi=110)
-    rank = stats.spearmanr([float(row["forecast"]) for row in rows], [float(row["mean"]) for row in rows]).statistic
-    image = "![Forecast against real return](forecast.png)"
-    return f"Over {len(rows)} zero-shot actors, the rank correlation is **{rank:.2f}**.\n\n{image}"
-
-
-def curves_figure(rows, paper):
-    """For the tasks and seeds that were adapted at several budgets."""
-    curves = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        if (row["explorer"], row["planner"], row["shots"]) == COLUMNS["Actor"]:
-            curves[row["domain"], row["task"]][row["seed"]].append(
-                [float(row[name]) for name in ("steps", "mean", "low", "high")]
-            )
-    charts = {}
-    for task, seeds in curves.items():
-        lines = [
-            Line(f"seed {seed}, states", *zip(*sorted(points), strict=True))
-            for seed, points in seeds.items()
-            if len(points) > 1
-        ]
-        if lines and task in paper:
-            lines.append(Line("paper, pixels", [5e5, 1e6], [float(paper[task][budget]) for budget in ("500k", "1M")]))
-        charts |= {" ".join(task): lines} if lines else {}
-    if not charts:
-        return "Not measured."
-    (DOCS / "curves.png").write_bytes(panels(charts, "Exploration steps"))
-    return "![Zero-shot return against exploration steps](curves.png)"
+    too_high = expected - real > 300
+    return (
+        f"Over the table's {len(rows)} actors, the forecast is off by **{np.abs(expected - real).mean():.0f}** on "
+        f"average, with a rank correlation of **{stats.spearmanr(expected, real).statistic:.2f}**.\n"
+        f"Its interval holds {((low <= real) & (real <= high)).sum()} of the returns. Forecasts that are over 300 too "
+        f"high: {too_high.sum()}, of which {warned[too_high].sum():.0f} came with a warning. Warnings in all: "
+        f"{warned.sum():.0f}.\n\n![Forecast against real return](forecast.png)"
+    )
 
 
 def main():
-    rows = read_rows()
-    final = [row for row in rows if int(row["steps"]) == BUDGET]
-    others = sorted({(row["domain"], row["task"]) for row in final} - set(BENCHMARK))
+    released = [row | {"explorer": f"{row['explorer']} 0.1.0"} for row in read_rows(RELEASED)]
+    rows = [row for row in read_rows() + released if int(row["steps"]) == BUDGET]
+    others = sorted({(row["domain"], row["task"]) for row in rows} - set(BENCHMARK))
     sections = {
-        "suite": table(final, BENCHMARK, {"Mean of the fifteen": FIFTEEN}, published()),
-        "own": table(final, others, {"Mean": others}, {}) if others else "Not measured.",
-        "curves": curves_figure(rows, published()),
-        "forecast": forecast_figure(rows),
+        "suite": table(rows, BENCHMARK, {"Mean of the fifteen": FIFTEEN, "Mean of the twenty": TWENTY}, published()),
+        "own": table(rows, others, {"Mean": others}, {}),
+        "forecast": forecast_figure([row for row in rows if (row["domain"], row["task"]) in BENCHMARK]),
     }
     fill(DOCS / "results.md", sections)
 

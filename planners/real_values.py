@@ -20,6 +20,48 @@ _SHORTENING = 3
 """Rollouts go this many times less far than where imagination is trusted."""
 _IMAGINED_SHARE = 0.7
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
+_WANDERING_SHARE, _WANDERING_NOISE, _RENEWAL = 1 / 3, 0.3, 0.05
+"""The share of rollouts that go on from where they last ended, their noise, and their chance of starting anew."""
+_CEILING_WEIGHT = 1.0
+
+
+class Wanderers(nn.Module):
+    """Long imagined episodes of the actor, a few steps in each update, which find the poses where it gets stuck.
+
+    The data seldom shows a body at rest, so the critics may expect it to move on, and the actor to wait for ever.
+    The model knows better. Its returns are used only to lower values, so its hopeful mistakes do no harm.
+    """
+
+    latent: Tensor
+    going: Tensor
+    afterstate: Tensor
+    ceiling: Tensor
+
+    def __init__(self, model: WorldModel, members: int, starts: int) -> None:
+        super().__init__()
+        self.count = math.ceil(_WANDERING_SHARE * starts)
+        sizes = {
+            "latent": [model.latent_size],
+            "afterstate": [model.dynamics.afterstate_size],
+            "going": [],
+            "ceiling": [],
+        }
+        for name, size in sizes.items():
+            self.register_buffer(name, torch.zeros(members, self.count, *size, device=model.device))
+
+    def starts(self, real: Tensor, alive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """States [M, N, F] and whether they are alive, with the first rows given to wanderers; and the noise [N, 1]."""
+        kept, rest = torch.rand_like(self.going) < (1 - _RENEWAL) * self.going, slice(self.count, None)
+        latent = torch.cat([torch.where(kept[..., None], self.latent, real[:, : self.count]), real[:, rest]], 1)
+        noise = torch.ones_like(alive[0, :, None])
+        noise[: self.count].fill_(_WANDERING_NOISE)
+        return latent, torch.cat([alive[:, : self.count].maximum(kept), alive[:, rest]], 1), noise
+
+    def note(self, afterstate: Tensor, returns: Tensor, last: Tensor, going: Tensor) -> None:
+        """Each rollout's first afterstate and its return, its last state, and the chance that it has not terminated."""
+        kept = self.afterstate, self.ceiling, self.latent, self.going
+        for buffer, values in zip(kept, (afterstate, returns, last, going), strict=True):
+            buffer.copy_(values[:, : self.count].detach())
 
 
 class RealSteps(NamedTuple):
@@ -59,6 +101,7 @@ class RealValueActorCritic(LatentPolicy):
         critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
         self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = target_copy(self.critics)
+        self.wanderers = None if reward is None or context_size else Wanderers(model, members, settings.starts)
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
@@ -76,11 +119,20 @@ class RealValueActorCritic(LatentPolicy):
         """One update of the actor from real states [M, N, F]. The first `starts` of them also begin rollouts."""
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
         if self.reward is not None:
-            some, horizon = slice(self.settings.starts), math.ceil(self.settings.horizon / _SHORTENING)
-            rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
-            gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
+            gain = gain + self._gain_of_rollouts(latent, 1 - terminal, context)
         self.actor_optimiser.minimise(-gain.sum())
         return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
+
+    def _gain_of_rollouts(self, latent: Tensor, alive: Tensor, context: Tensor | None) -> Tensor:
+        some, horizon = slice(self.settings.starts), math.ceil(self.settings.horizon / _SHORTENING)
+        starts: tuple[Tensor, Tensor, Tensor | float] = latent[:, some], alive[:, some], 1
+        latent, alive, noise = self.wanderers.starts(*starts[:2]) if self.wanderers else starts
+        rollouts = self.imagine(latent, None if context is None else context[:, some], horizon + 1, noise)
+        gain, returns, going = self._imagined_gain(rollouts, alive)
+        if self.wanderers:
+            after = rollouts.transitions.next_state
+            self.wanderers.note(self._afterstate_of(after[:, 0]), returns, after[:, -2], going)
+        return gain
 
     def _cautious_value(self, afterstate: Tensor, context: Tensor | None) -> Tensor:
         values = _values(self.slow_critics, afterstate, context)
@@ -98,7 +150,11 @@ class RealValueActorCritic(LatentPolicy):
             ending = value.mean(1, keepdim=True) * self._non_episodic
             target = two_step_return(steps, value, ending, self.settings.discount)
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
-        return (values - target).square().sum(0).mean(1)
+        loss = (values - target).square().sum(0).mean(1)
+        if self.wanderers is not None:
+            excess = (_values(self.critics, self.wanderers.afterstate, None) - self.wanderers.ceiling).clamp(min=0)
+            loss = loss + _CEILING_WEIGHT * excess.square().sum(0).mean(1)
+        return loss
 
     @compiled
     def _first_action_gain(
@@ -112,8 +168,11 @@ class RealValueActorCritic(LatentPolicy):
         return (alive * gain).mean(1), value.detach().mean(1), entropy.detach()
 
     @compiled
-    def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> Tensor:
-        """The λ-return of the first state. The last step is imagined only for its afterstate."""
+    def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gain from each first state's λ-return, those returns, and the chance that each episode goes on.
+
+        The last step is imagined only for its afterstate.
+        """
         assert self.reward is not None
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
         value = self._cautious_value(self._afterstate_of(after[:, 1:]), context)
@@ -121,7 +180,7 @@ class RealValueActorCritic(LatentPolicy):
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]
         gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
-        return _IMAGINED_SHARE * (alive * gain).mean(1)
+        return _IMAGINED_SHARE * (alive * gain).mean(1), returns.detach(), alive * continues.detach().prod(1)
 
     def _with_score_function(self, value: Tensor, log_prob: Tensor, latent: Tensor, context: Tensor | None) -> Tensor:
         """`value` as a sum of rewards, whose gradient also reaches discrete actions, by REINFORCE."""
