@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from planners.latent_policy import ActorSettings, ImaginedRollouts, LatentPolicy
 from planners.returns import lambda_returns
 from planners.reward_head import RewardHead
+from planners.wanderers import Wanderers
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -18,50 +19,10 @@ from worldmodel.core.world_model import WorldModel
 _SLOW_CRITIC_RATE = 0.1
 _SHORTENING = 3
 """Rollouts go this many times less far than where imagination is trusted."""
+_REAL_STARTS = 2 / 3
+"""The share of `starts` that begin rollouts from stored states. Wanderers come beside them."""
 _IMAGINED_SHARE = 0.7
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
-_WANDERING_SHARE, _WANDERING_NOISE, _RENEWAL = 1 / 3, 0.3, 0.05
-"""The share of rollouts that go on from where they last ended, their noise, and their chance of starting anew."""
-_CEILING_WEIGHT = 1.0
-
-
-class Wanderers(nn.Module):
-    """Long imagined episodes of the actor, a few steps in each update, which find the poses where it gets stuck.
-
-    The data seldom shows a body at rest, so the critics may expect it to move on, and the actor to wait for ever.
-    The model knows better. Its returns are used only to lower values, so its hopeful mistakes do no harm.
-    """
-
-    latent: Tensor
-    going: Tensor
-    afterstate: Tensor
-    ceiling: Tensor
-
-    def __init__(self, model: WorldModel, members: int, starts: int) -> None:
-        super().__init__()
-        self.count = math.ceil(_WANDERING_SHARE * starts)
-        sizes = {
-            "latent": [model.latent_size],
-            "afterstate": [model.dynamics.afterstate_size],
-            "going": [],
-            "ceiling": [],
-        }
-        for name, size in sizes.items():
-            self.register_buffer(name, torch.zeros(members, self.count, *size, device=model.device))
-
-    def starts(self, real: Tensor, alive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """States [M, N, F] and whether they are alive, with the first rows given to wanderers; and the noise [N, 1]."""
-        kept, rest = torch.rand_like(self.going) < (1 - _RENEWAL) * self.going, slice(self.count, None)
-        latent = torch.cat([torch.where(kept[..., None], self.latent, real[:, : self.count]), real[:, rest]], 1)
-        noise = torch.ones_like(alive[0, :, None])
-        noise[: self.count].fill_(_WANDERING_NOISE)
-        return latent, torch.cat([alive[:, : self.count].maximum(kept), alive[:, rest]], 1), noise
-
-    def note(self, afterstate: Tensor, returns: Tensor, last: Tensor, going: Tensor) -> None:
-        """Each rollout's first afterstate and its return, its last state, and the chance that it has not terminated."""
-        kept = self.afterstate, self.ceiling, self.latent, self.going
-        for buffer, values in zip(kept, (afterstate, returns, last, going), strict=True):
-            buffer.copy_(values[:, : self.count].detach())
 
 
 class RealSteps(NamedTuple):
@@ -101,7 +62,7 @@ class RealValueActorCritic(LatentPolicy):
         critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
         self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = target_copy(self.critics)
-        self.wanderers = None if reward is None or context_size else Wanderers(model, members, settings.starts)
+        self.wanderers = None if reward is None or context_size else Wanderers(model, members)
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
@@ -116,7 +77,7 @@ class RealValueActorCritic(LatentPolicy):
         return {"critic/loss": loss.detach()}
 
     def improve(self, latent: Tensor, terminal: Tensor, context: Tensor | None = None) -> Metrics:
-        """One update of the actor from real states [M, N, F]. The first `starts` of them also begin rollouts."""
+        """One update of the actor from real states [M, N, F]. The first of them also begin rollouts."""
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
         if self.reward is not None:
             gain = gain + self._gain_of_rollouts(latent, 1 - terminal, context)
@@ -124,9 +85,10 @@ class RealValueActorCritic(LatentPolicy):
         return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
 
     def _gain_of_rollouts(self, latent: Tensor, alive: Tensor, context: Tensor | None) -> Tensor:
-        some, horizon = slice(self.settings.starts), math.ceil(self.settings.horizon / _SHORTENING)
+        some = slice(math.ceil(_REAL_STARTS * self.settings.starts))
         starts: tuple[Tensor, Tensor, Tensor | float] = latent[:, some], alive[:, some], 1
-        latent, alive, noise = self.wanderers.starts(*starts[:2]) if self.wanderers else starts
+        latent, alive, noise = self.wanderers.joined_to(*starts[:2]) if self.wanderers else starts
+        horizon = math.ceil(self.settings.horizon / _SHORTENING)
         rollouts = self.imagine(latent, None if context is None else context[:, some], horizon + 1, noise)
         gain, returns, going = self._imagined_gain(rollouts, alive)
         if self.wanderers:
@@ -153,7 +115,7 @@ class RealValueActorCritic(LatentPolicy):
         loss = (values - target).square().sum(0).mean(1)
         if self.wanderers is not None:
             excess = (_values(self.critics, self.wanderers.afterstate, None) - self.wanderers.ceiling).clamp(min=0)
-            loss = loss + _CEILING_WEIGHT * excess.square().sum(0).mean(1)
+            loss = loss + excess.square().sum(0).mean(1)
         return loss
 
     @compiled
