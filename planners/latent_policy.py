@@ -104,13 +104,10 @@ class LatentPolicy(Planner):
             self.log_temperature.add_(_TEMPERATURE_RATE * error).clamp_(*_LOG_TEMPERATURES)
         return entropy.sum(-1)
 
-    def imagine(
-        self, starts: Tensor, context: Tensor | None = None, horizon: int | None = None, noise: Tensor | float = 1
-    ) -> ImaginedRollouts:
-        """`noise` scales the model's own, for all rollouts or as [N, 1] for each."""
+    def imagine(self, starts: Tensor, context: Tensor | None = None, horizon: int | None = None) -> ImaginedRollouts:
         shape = (horizon or self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self.action_size, device=starts.device)
-        state_noise = noise * torch.randn(*shape, self._noise_size, device=starts.device)
+        state_noise = torch.randn(*shape, self._noise_size, device=starts.device)
         contexts = [] if context is None else [context.expand(len(action_noise), *context.shape)]
         steps = scan(self._imagine_step, starts.detach(), action_noise, state_noise, *contexts)
         next_latent, latent, action, entropy, log_prob = (each.transpose(0, 1).contiguous() for each in steps)

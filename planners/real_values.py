@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from planners.latent_policy import ActorSettings, ImaginedRollouts, LatentPolicy
 from planners.returns import lambda_returns
 from planners.reward_head import RewardHead
-from planners.wanderers import Wanderers
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -17,10 +16,8 @@ from worldmodel.core.nn.layers import MLP, with_context
 from worldmodel.core.world_model import WorldModel
 
 _SLOW_CRITIC_RATE = 0.1
-_SHORTENING = 3
-"""Rollouts go this many times less far than where imagination is trusted."""
-_REAL_STARTS = 2 / 3
-"""The share of `starts` that begin rollouts from stored states. Wanderers come beside them."""
+_SHORTENING, _FEWER_STARTS = 3, 2 / 3
+"""Rollouts are shorter and fewer than where imagination is trusted, which leaves time for the real transitions."""
 _IMAGINED_SHARE = 0.7
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
 
@@ -62,7 +59,6 @@ class RealValueActorCritic(LatentPolicy):
         critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
         self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = target_copy(self.critics)
-        self.wanderers = None if reward is None or context_size else Wanderers(model, members)
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
@@ -80,21 +76,12 @@ class RealValueActorCritic(LatentPolicy):
         """One update of the actor from real states [M, N, F]. The first of them also begin rollouts."""
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
         if self.reward is not None:
-            gain = gain + self._gain_of_rollouts(latent, 1 - terminal, context)
+            some = slice(math.ceil(_FEWER_STARTS * self.settings.starts))
+            horizon = math.ceil(self.settings.horizon / _SHORTENING)
+            rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
+            gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
         self.actor_optimiser.minimise(-gain.sum())
         return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
-
-    def _gain_of_rollouts(self, latent: Tensor, alive: Tensor, context: Tensor | None) -> Tensor:
-        some = slice(math.ceil(_REAL_STARTS * self.settings.starts))
-        starts: tuple[Tensor, Tensor, Tensor | float] = latent[:, some], alive[:, some], 1
-        latent, alive, noise = self.wanderers.joined_to(*starts[:2]) if self.wanderers else starts
-        horizon = math.ceil(self.settings.horizon / _SHORTENING)
-        rollouts = self.imagine(latent, None if context is None else context[:, some], horizon + 1, noise)
-        gain, returns, going = self._imagined_gain(rollouts, alive)
-        if self.wanderers:
-            after = rollouts.transitions.next_state
-            self.wanderers.note(self._afterstate_of(after[:, 0]), returns, after[:, -2], going)
-        return gain
 
     def _cautious_value(self, afterstate: Tensor, context: Tensor | None) -> Tensor:
         values = _values(self.slow_critics, afterstate, context)
@@ -112,11 +99,7 @@ class RealValueActorCritic(LatentPolicy):
             ending = value.mean(1, keepdim=True) * self._non_episodic
             target = two_step_return(steps, value, ending, self.settings.discount)
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
-        loss = (values - target).square().sum(0).mean(1)
-        if self.wanderers is not None:
-            excess = (_values(self.critics, self.wanderers.afterstate, None) - self.wanderers.ceiling).clamp(min=0)
-            loss = loss + excess.square().sum(0).mean(1)
-        return loss
+        return (values - target).square().sum(0).mean(1)
 
     @compiled
     def _first_action_gain(
@@ -130,11 +113,8 @@ class RealValueActorCritic(LatentPolicy):
         return (alive * gain).mean(1), value.detach().mean(1), entropy.detach()
 
     @compiled
-    def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gain from each first state's λ-return, those returns, and the chance that each episode goes on.
-
-        The last step is imagined only for its afterstate.
-        """
+    def _imagined_gain(self, rollouts: ImaginedRollouts, alive: Tensor) -> Tensor:
+        """The λ-return of the first state. The last step is imagined only for its afterstate."""
         assert self.reward is not None
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
         value = self._cautious_value(self._afterstate_of(after[:, 1:]), context)
@@ -142,7 +122,7 @@ class RealValueActorCritic(LatentPolicy):
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]
         gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
-        return _IMAGINED_SHARE * (alive * gain).mean(1), returns.detach(), alive * continues.detach().prod(1)
+        return _IMAGINED_SHARE * (alive * gain).mean(1)
 
     def _with_score_function(self, value: Tensor, log_prob: Tensor, latent: Tensor, context: Tensor | None) -> Tensor:
         """`value` as a sum of rewards, whose gradient also reaches discrete actions, by REINFORCE."""

@@ -8,7 +8,6 @@ from gymnasium.spaces import Box, Discrete
 import worldmodel as wm
 from planners.latent_policy import ActorSettings
 from planners.real_values import RealSteps, RealValueActorCritic, two_step_return
-from planners.reward_head import RewardHead
 from tests.environments import Slider
 from tests.learners import exploration
 from worldmodel.adaptation.dataset import encode
@@ -85,15 +84,3 @@ def test_the_models_learning_rate_falls_over_the_end_of_the_budget():
         learner.anneal(progress)
         rates.append(float(learner.optimiser.param_groups[0]["lr"]))
     assert rates == pytest.approx([1, 1, 0.5, 0.05, 1])
-
-
-@pytest.mark.parametrize(("ceiling", "expected"), [(5.0, 1.0), (-1.0, 0.0)])
-def test_what_wanderers_imagine_can_lower_a_value_and_never_raise_it(ceiling, expected):
-    """Real transitions say 1. A ceiling of −1 weighs as much, and so meets them half-way."""
-    model = exploration().agent.model
-    policy = RealValueActorCritic(model, RewardHead(model, 8), ActorSettings(units=32, discount=0.5))
-    policy.wanderers.ceiling.fill_(ceiling)
-    ones = torch.ones(1, 2, 8)
-    for _ in range(200):
-        policy.fit_values(RealSteps(torch.zeros(1, 2, 8, model.latent_size), 2 * ones, ones, ones[:, 0] < 0))
-    assert policy.critics[0](torch.zeros(1, 32)).item() == pytest.approx(expected, abs=0.1)
