@@ -8,7 +8,7 @@ nav:
   - Environments: environments.md
   - Explorers: explorers.md
   - Reports and exports: sharing.md
-  - Several processes and machines: scale.md
+  - Time, memory and several machines: scale.md
   - Reference:
       - API: api.md
       - Settings: settings.md

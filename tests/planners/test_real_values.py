@@ -11,7 +11,7 @@ from planners.real_values import RealSteps, RealValueActorCritic, two_step_retur
 from tests.environments import Slider
 from tests.learners import exploration
 from worldmodel.adaptation.dataset import encode
-from worldmodel.adaptation.trust import rollout_error
+from worldmodel.adaptation.trust import Trust, trust_in
 from worldmodel.runs.config import Config
 
 pytestmark = pytest.mark.usefixtures("untracked")
@@ -54,8 +54,15 @@ def test_real_values_solve_a_task_with_no_step(slider, planner):
 def test_a_model_is_trusted_only_while_it_predicts(slider):
     episodes = list(slider.episodes())
     dataset = encode(slider.model, episodes, [np.zeros((len(each), 1)) for each in episodes])
-    assert rollout_error(slider.model, dataset) < 0.06
-    assert rollout_error(slider.model, dataset._replace(action=-dataset.action)) > 0.3
+    right, wrong = (trust_in(slider.model, dataset._replace(action=sign * dataset.action)) for sign in (1, -1))
+    assert right.rollout_error < 0.06 < 0.3 < wrong.rollout_error
+    assert wrong.control == pytest.approx(0.5, abs=0.15)  # another action is √2 σ away, and the opposite one 2 σ
+    assert right.control > 5
+    assert [each.values for each in (right, wrong, Trust(0.3, 3), Trust(0.01, 0))] == [
+        "imagined",
+        "real",
+        *["imagined"] * 2,
+    ]
 
 
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):

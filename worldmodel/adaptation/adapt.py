@@ -29,7 +29,7 @@ from worldmodel.adaptation.observability import check_observable
 from worldmodel.adaptation.quick import Origin
 from worldmodel.adaptation.task_module import TaskModule
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.adaptation.trust import rollout_error, values_for
+from worldmodel.adaptation.trust import trust_in
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.progress import say
@@ -99,9 +99,7 @@ class Adaptation:
             stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
             if config.adapt.values == "auto":
-                self._config = config = config.override(
-                    {"adapt.values": values_for(rollout_error(self._model, dataset))}
-                )
+                self._config = config = config.override({"adapt.values": trust_in(self._model, dataset).values})
             may_end = [request.may_end(reward) for reward in self._rewards]
             module = TaskModule(
                 self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.adaptation.trust import rollout_error
+from worldmodel.adaptation.trust import trust_in
 from worldmodel.core.world_model import WorldModel
 
 ROLLOUTS = 32
 _LONGEST_ROLLOUT = 1000
 _FEW_ACTIONS, _SURPRISES = 50, 4096
-_DOUBT = {"imagined": 0.2, "real": 0.4}
+_LEAST_DOUBT, _MOST_DOUBT = 0.2, 0.4
 """The interval's half-width, as a share of what the policy is expected to gain over the lowest reward."""
 _FAR_BEYOND = 0.3
 _BEYOND_THE_DATA = (
@@ -69,6 +69,7 @@ def forecast(
     rewarded = int((rewards > (low + high) / 2).sum())
     best, terminates = dataset.episode.bincount(rewards).max().item(), bool(dataset.terminal.any())
     warning = _warning(low, high, rewarded, terminates and low != task.reward.offset.item())
+    trust = trust_in(model, dataset)
     expected = least = most = spread = None
     if task.settings.updates:
         imagined = _imagine_episodes(model, task, dataset, starts, actions, (low, high))
@@ -76,9 +77,9 @@ def forecast(
         second = imagined.valued if task.settings.values == "real" and not terminates else imagined.earned
         expected, spread = (imagined.earned + second) / 2, imagined.disagreement / dataset.spread
         floor, ceiling = imagined.length * low, imagined.length * high
-        margin = abs(second - expected) + _DOUBT[task.settings.values] * (expected - floor)
+        margin = abs(second - expected) + (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * (expected - floor)
         least, most = max(expected - margin, floor), min(expected + margin, ceiling)
-        if expected - best > _FAR_BEYOND * (ceiling - floor) and task.settings.values == "real":
+        if expected - best > _FAR_BEYOND * (ceiling - floor) and trust.values == "real":
             warning = warning or _BEYOND_THE_DATA
     return Forecast(
         expected_return=expected,
@@ -91,7 +92,7 @@ def forecast(
         expected_low=least,
         expected_high=most,
         values=task.settings.values,
-        rollout_error=rollout_error(model, dataset),
+        rollout_error=trust.rollout_error,
     )
 
 

@@ -1,36 +1,51 @@
 """How far the world model has earned trust, judged on the explored transitions and with no reward."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.core.world_model import WorldModel
 
-TRUSTED_ERROR = 0.06
-_STEPS, _ROLLOUTS, _VALUES_AT_ONCE = 8, 1024, 4_000_000
+_PRECISE, _IN_CONTROL = 0.06, 1.7
+_STEPS, _ROLLOUTS, _VALUES_AT_ONCE = 8, 2048, 8_000_000
+_CONSTANT = 0.01
+"""An observed value with less than this share of the mean variance is left out of `control`."""
+
+
+class Trust(NamedTuple):
+    rollout_error: float
+    """The share of the observations' variance that is lost over 8 real actions, or fewer where episodes are short."""
+    control: float
+    """What another action would change in one step, over the model's error, for the value where that is least."""
+
+    @property
+    def precise(self) -> bool:
+        return self.rollout_error < _PRECISE
+
+    @property
+    def values(self) -> Literal["imagined", "real"]:
+        """Imagination teaches more than the data holds, if the model hardly errs or a policy can undo each error.
+
+        Where actions move some value less than errors do, such as a body's height, a policy learns to use the errors.
+        """
+        return "imagined" if self.precise or self.control > _IN_CONTROL else "real"
 
 
 @torch.no_grad()
-def rollout_error(model: WorldModel, dataset: LatentDataset) -> float:
-    """The share of the observations' variance that the model has lost after 8 real actions, taken in imagination.
-
-    Where episodes are shorter, it is the largest share at any step that they reach.
-    """
+def trust_in(model: WorldModel, dataset: LatentDataset) -> Trust:
+    """Both figures are ratios of mean squares, of decoded observations."""
     count = min(_ROLLOUTS, max(_VALUES_AT_ONCE // model.spaces.observation_size, 64))
-    last = len(dataset.latent) - 1
+    last, decode, imagine = len(dataset.latent) - 1, model.decoder, model.dynamics.imagine_step
     starts = torch.linspace(0, last, count, dtype=torch.float64, device=model.device).long()
-    latent, errors = dataset.states(starts), []
-    variance = model.decoder(latent).var(0).mean().clamp(min=1e-12)
+    latent = first = dataset.states(starts)
+    errors = []
     for step in range(1, _STEPS + 1):
         rows = (starts + step).clamp(max=last)
-        latent = model.dynamics.imagine_step(latent, dataset.action[rows])
-        joined = (dataset.episode[rows] == dataset.episode[starts]) & (starts + step <= last)
-        missed = (model.decoder(latent) - model.decoder(dataset.states(rows))).square().mean(1)
-        errors.append((missed * joined).sum() / joined.sum().clamp(min=1))
-    return float(torch.stack(errors).max() / variance)
-
-
-def values_for(error: float) -> Literal["imagined", "real"]:
-    """A precise model teaches more than its data holds. In any other, a policy learns the model's mistakes."""
-    return "imagined" if error < TRUSTED_ERROR else "real"
+        latent = imagine(latent, dataset.action[rows])
+        joined = ((dataset.episode[rows] == dataset.episode[starts]) & (starts + step <= last)).float()
+        errors.append(joined @ (decode(latent) - decode(dataset.states(rows))).square() / joined.sum().clamp(min=1))
+    variance, actions = decode(first).var(0) + 1e-12, dataset.action[(starts + 1).clamp(max=last)]
+    effect = (decode(imagine(first, actions)) - decode(imagine(first, actions.roll(count // 3, 0)))).square().mean(0)
+    control = (effect / errors[0].clamp(min=1e-12))[variance >= _CONSTANT * variance.mean()].min()
+    return Trust(float(torch.stack(errors).mean(1).max() / variance.mean()), float(control))
