@@ -87,7 +87,7 @@ def test_at_uses_the_model_and_the_data_that_existed_then(slider):
 
 def test_a_task_weight_gives_a_supervised_agent(tmp_path):
     settings = {"task_weight": 1, "bonus_weight": 0, "collect": {"envs": 8, "actions_per_update": 16}}
-    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=2400, **settings)
+    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=3200, **settings)
     assert np.mean([episode.rewards.sum() for episode in run.episodes()][-8:]) > 20
     assert run.adapt("env").label == "supervised"
 

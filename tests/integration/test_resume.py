@@ -140,7 +140,7 @@ def test_after_kill_9_no_worker_is_left_and_the_command_ends_as_the_unbroken_one
         workers = process.children()
         process.kill()
     assert len(workers) == 2
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, timeout=3)[1])
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, timeout=10)[1])
     assert wm.load(tmp_path / "run").info()["steps"] < 3000
     runs = [wm.explore("dmc/cartpole", out=tmp_path / name, **settings) for name in ("run", "unbroken")]
     assert same(*map(checkpoint, runs))

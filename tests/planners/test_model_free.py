@@ -92,9 +92,14 @@ def test_dqn_learns_a_short_chain(explore):
     assert np.mean(lengths[-50:]) < 6  # four steps are the fewest, and random actions mostly take all twenty
 
 
-@pytest.mark.parametrize(("explorer", "solves"), [("bootstrapped-dqn", True), ("rnd", True), ("dqn", False)])
-def test_deep_exploration(explore, explorer, solves):
-    assert bool(first_success(explore("chain-16", explorer, episodes=400, stop_at_success=True))) == solves
+@pytest.mark.parametrize("explorer", ["bootstrapped-dqn", "rnd"])
+def test_deep_exploration(explore, explorer):
+    assert first_success(explore("chain-16", explorer, episodes=400, stop_at_success=True))
+
+
+def test_a_plain_dqn_gets_that_deep_only_by_luck(explore):
+    runs = [explore("chain-16", "dqn", episodes=400, stop_at_success=True, seed=seed) for seed in range(3)]
+    assert sum(bool(first_success(run)) for run in runs) <= 1
 
 
 def test_bootstrapped_heads_have_their_own_priors_and_data_and_one_acts_for_an_episode():

@@ -103,6 +103,7 @@ class Plan2Explore(ExplorerModule):
                 self.learn()
         with self.timed("environments"):
             self.collector.finish_round()
+        self._average_buffers()  # an explorer may have watched this rank's own observations
         if self.spec.hooks.callbacks:  # they may read or change the weights
             with self.timed("learning"):
                 self._wait_for_model()
@@ -112,7 +113,11 @@ class Plan2Explore(ExplorerModule):
         self._add(self._captured_update())
         self._summed += 1
         self.updates += 1
-        if self.dist.world_size > 1:  # normalisers and temperatures, which no gradient moves
+        self._average_buffers()
+
+    def _average_buffers(self) -> None:
+        """Over the ranks: normalisers and temperatures, which no gradient moves."""
+        if self.dist.world_size > 1:
             buffers = [buffer for buffer in self.buffers() if buffer.is_floating_point()]
             torch._foreach_copy_(buffers, self.dist.mean(buffers))
 

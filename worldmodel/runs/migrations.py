@@ -26,7 +26,7 @@ class Step:
     new_settings: Mapping[str, Any] = field(default_factory=dict)
     """With the value that gives the behaviour from before the setting existed, whatever its default is now."""
     trained_with: Mapping[str, Any] = field(default_factory=dict)
-    """The same for settings that only stored policies take. An old run's new policies get their defaults."""
+    """Those in which stored policies differ from the policies that an old run is given now."""
     renamed_tensors: Mapping[str, str] = field(default_factory=dict)
     """Regular expressions and their replacements, applied in turn to each tensor's name."""
     record: Mapping[str, Any] = field(default_factory=dict)
@@ -55,6 +55,11 @@ _STEPS = [
             "train.weight_decay": 0.0,
             "train.annealed_share": 0.0,
             **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
+            "adapt.values": "auto",
+            **{
+                f"objectives.novelty.{key}": each
+                for key, each in (("weight", 1.0), ("discount", None), ("entropy", -1.5))
+            },
             "objectives.disagreement.measure": "std",
             "objectives.disagreement.noise_power": None,
             **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
@@ -84,7 +89,7 @@ def migrate_manifest(manifest: dict[str, Any], path: Path) -> dict[str, Any]:
 def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The content of an `adaptation.json`."""
     for step in _steps_from(record.get("format_version", 1), path):
-        settings = {**step.trained_with, **_settings(record["settings"], step, whole=False)}
+        settings = {**_settings(record["settings"], step, whole=False), **step.trained_with}
         record = {**step.record, **record, "settings": settings}
     return record | {"format_version": FORMAT_VERSION}
 
