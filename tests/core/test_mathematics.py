@@ -121,15 +121,18 @@ def test_clipping_treats_each_member_apart():
     assert_close(clipped, tensor([[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]]))
 
 
+def take_three_steps(x, *learners):
+    for optimiser, network in learners * 3:
+        optimiser.zero_grad()
+        network(x).square().sum().backward()
+        optimiser.step()
+
+
 def test_soap_is_adam_until_its_first_turn():
     ours, x = Linear(3, 2), torch.randn(8, 3)
     theirs = target_copy(ours).requires_grad_(True)
     soap, adam = Soap(ours.parameters(), 0.1, clip=1e9), torch.optim.Adam(theirs.parameters(), 0.1, (0.9, 0.99))
-    for _ in range(3):
-        for optimiser, network in ((soap, ours), (adam, theirs)):
-            optimiser.zero_grad()
-            network(x).square().sum().backward()
-            optimiser.step()
+    take_three_steps(x, (soap, ours), (adam, theirs))
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -139,11 +142,7 @@ def test_weight_decay_is_adamws_on_matrices_alone():
     groups = [{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}]
     adamw = torch.optim.AdamW(groups, 0.1, (0.9, 0.99), weight_decay=0.5)
     soap = Soap(ours.parameters(), 0.1, clip=1e9, weight_decay=0.5)
-    for _ in range(3):
-        for optimiser, network in ((soap, ours), (adamw, theirs)):
-            optimiser.zero_grad()
-            network(x).square().sum().backward()
-            optimiser.step()
+    take_three_steps(x, (soap, ours), (adamw, theirs))
     assert_close(ours.state_dict(), theirs.state_dict())
 
 

@@ -86,8 +86,6 @@ def test_the_default_is_two_explorers_and_only_disagreement_holds_random_actions
 
 
 def test_the_models_learning_rate_falls_over_the_end_of_the_budget():
-    learner, rates = exploration(**{"train.learning_rate": 1, "train.annealed_share": 0.4}).learner, []
-    for progress in (0, 0.6, 0.8, 1, 0.5):
-        learner.anneal(progress)
-        rates.append(float(learner.optimiser.param_groups[0]["lr"]))
+    learner = exploration(**{"train.learning_rate": 1, "train.annealed_share": 0.4}).learner
+    rates = [learner.learning_rate(progress) for progress in (0, 0.6, 0.8, 1, 0.5)]
     assert rates == pytest.approx([1, 1, 0.5, 0.05, 1])

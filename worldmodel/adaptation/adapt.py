@@ -29,7 +29,7 @@ from worldmodel.adaptation.observability import check_observable
 from worldmodel.adaptation.quick import Origin
 from worldmodel.adaptation.task_module import TaskModule
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.adaptation.trust import trust_in
+from worldmodel.adaptation.trust import Trust, trust_in
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.progress import say
@@ -98,8 +98,9 @@ class Adaptation:
             product_size = config.adapt.actor.product_size(len(self._rewards))
             stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
+            trust = trust_in(self._model, dataset)
             if config.adapt.values == "auto":
-                self._config = config = config.override({"adapt.values": trust_in(self._model, dataset).values})
+                self._config = config = config.override({"adapt.values": trust.values})
             may_end = [request.may_end(reward) for reward in self._rewards]
             module = TaskModule(
                 self._work / "task.safetensors", self._model, dataset, config.adapt, may_end, self._look_into
@@ -107,7 +108,7 @@ class Adaptation:
             if request.origin:
                 request.origin.load_into(module.task)
             module.run(self._interruption, request.hooks)
-            finished = [self._finish(member, module, dataset) for member in range(len(self._rewards))]
+            finished = [self._finish(member, module, dataset, trust) for member in range(len(self._rewards))]
             published = [folder.publish(self._context.folder) for folder in finished]
             shutil.rmtree(self._work)
         if self._interruption.number:
@@ -140,7 +141,7 @@ class Adaptation:
     def _look_into(self, member: int) -> None:
         check_observable(self._rewards[member].name, self._explored(), self._labels_of(member))
 
-    def _finish(self, member: int, module: TaskModule, dataset: LatentDataset) -> AdaptationFolder:
+    def _finish(self, member: int, module: TaskModule, dataset: LatentDataset, trust: Trust) -> AdaptationFolder:
         """Take one reward's policy out of the batch, give it its shots if any, forecast it and store it."""
         config, request, reward = self._config, self._request, self._rewards[member]
         folder = AdaptationFolder(self._work / str(member))
@@ -149,9 +150,10 @@ class Adaptation:
         if request.shots:
             better = self._take_shots(member, weights, folder)
             (model, weights, dataset), tuned = better or (model, weights, dataset), bool(better)
+            trust = trust_in(model, dataset) if tuned else trust
         task = self._task_policy(model, weights)
         starts, actions = self._starts(reward, model, dataset), self._episode_actions
-        outlook = forecast.forecast(model, task, dataset, starts, actions, module.notes["errors"][member])
+        outlook = forecast.forecast(model, task, dataset, starts, actions, module.notes["errors"][member], trust)
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
         record: dict[str, Any] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.adaptation.trust import trust_in
+from worldmodel.adaptation.trust import Trust
 from worldmodel.core.world_model import WorldModel
 
 ROLLOUTS = 32
@@ -59,6 +59,7 @@ def forecast(
     starts: Tensor,
     actions: int,
     reward_error: float | None,
+    trust: Trust,
 ) -> Forecast:
     """For one reward: `task` and `dataset` have one member. `starts` [N, F] are the task's own.
 
@@ -69,7 +70,6 @@ def forecast(
     rewarded = int((rewards > (low + high) / 2).sum())
     best, terminates = dataset.episode.bincount(rewards).max().item(), bool(dataset.terminal.any())
     warning = _warning(low, high, rewarded, terminates and low != task.reward.offset.item())
-    trust = trust_in(model, dataset)
     expected = least = most = spread = None
     if task.settings.updates:
         imagined = _imagine_episodes(model, task, dataset, starts, actions, (low, high))

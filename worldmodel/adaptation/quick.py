@@ -63,9 +63,7 @@ class Origin(NamedTuple):
     @torch.no_grad()
     def is_unlike(self, model: WorldModel, dataset: LatentDataset) -> bool:
         """Whether any of the new rewards hardly correlates with its own. A few gentle updates cannot turn it round."""
-        with torch.random.fork_rng(devices=[]):
-            task = TaskPolicy(model, self.config.adapt)
-        task.load_state_dict(self.weights)
+        task = TaskPolicy.stored(model, self.config.adapt, self.weights)
         rows = torch.arange(0, len(dataset.latent), len(dataset.latent) // _COMPARED_ROWS + 1, device=model.device)
         values = torch.cat([task.reward(dataset.states(rows)[None]).double(), dataset.rewards[:, rows]])
         return bool((values.corrcoef()[0, 1:] < _ALIKE).any())

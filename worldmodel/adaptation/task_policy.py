@@ -33,6 +33,14 @@ class TaskPolicy(nn.Module):
             else ActorCritic(model, [TaskReward(head)], settings.actor, members)
         )
 
+    @classmethod
+    def stored(cls, model: WorldModel, settings: AdaptSettings, weights: dict[str, Tensor]) -> "TaskPolicy":
+        """One reward's policy, with these weights. The CPU's random state stays as it is."""
+        with torch.random.fork_rng(devices=[]):
+            task = cls(model, settings)
+        task.load_state_dict(weights)
+        return task
+
     @property
     def reward(self) -> RewardHead:
         return self._heads[0]

@@ -220,7 +220,4 @@ class Policy:
         return Agent(model, task.policy)
 
     def _task_policy(self, model: WorldModel) -> TaskPolicy:
-        with torch.random.fork_rng(devices=[]):
-            task = TaskPolicy(model, self._config.adapt)
-        task.load_state_dict(self._task_weights)
-        return task
+        return TaskPolicy.stored(model, self._config.adapt, self._task_weights)

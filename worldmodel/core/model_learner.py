@@ -124,9 +124,6 @@ class ModelLearner(nn.Module):
         self.ensemble_optimiser.minimise(loss)
         return {"ensemble/loss": loss.detach()}
 
-    def anneal(self, progress: float) -> None:
-        self.optimiser.param_groups[0]["lr"].fill_(self.learning_rate(progress))
-
     def learning_rate(self, progress: float) -> float:
         """The model's, once this share of the budget is spent."""
         left, share = 1 - progress, self.settings.annealed_share
