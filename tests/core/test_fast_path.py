@@ -1,10 +1,8 @@
 """The fast path computes what eager float32 does, and could be captured whole."""
 
-import gc
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,15 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-import worldmodel as wm
-from tests.environments import Slider, near
-from tests.learners import exploration, same, weights
+from tests.learners import exploration
 from worldmodel.adaptation.dataset import LatentDataset, sample_indices
 from worldmodel.adaptation.task_policy import TaskPolicy
 from worldmodel.core.nn.compute import ComputeSettings, compiled, compute_context
-from worldmodel.core.nn.cuda_graph import CudaGraph, outside_graph
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OLD_GPU = SimpleNamespace(name="old", major=6, minor=1)
 EAGER = {"device": "cpu", "precision": "float32", "compile": False, "threads": 1}
 
@@ -138,61 +132,8 @@ def test_it_runs_where_a_gpu_has_no_compiler(failure, monkeypatch):
         assert compiled(lambda x: x + 1)(torch.ones(())) == 2
 
 
-def test_a_capture_defers_the_host_work_and_no_garbage_is_collected_during_it(monkeypatch):
-    events = []
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: events.append("replay")))
-    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
-
-    def update():
-        events.append(f"collecting: {gc.isenabled()}")
-        outside_graph(lambda: events.append("host"))
-
-    graph = CudaGraph(update, torch.device("cpu"))
-    graph._stream, graph._calls = "a stream", 3
-    graph()
-    graph()
-    assert events == ["collecting: False", "replay", "host", "replay", "host"]
-    assert gc.isenabled()
-
-
 def test_compiling_leaves_the_environment_variables_as_they_were():
     before = dict(os.environ)
     with compute_context(ComputeSettings(device="cpu"), 0):
         assert "worldmodel" in os.environ["TORCHINDUCTOR_CACHE_DIR"]
     assert dict(os.environ) == before
-
-
-@needs_cuda
-def test_a_captured_update_equals_an_eager_one():
-    results = []
-    for captured in (True, False):
-        with compute_context(ComputeSettings(**EAGER | {"device": "cuda"}), seed=0):
-            module = exploration("cuda")
-            assert isinstance(module._captured_update, CudaGraph)
-            if not captured:
-                module._captured_update = module.update
-            start = weights(module)
-            for _ in range(8):
-                module.learn()
-            results.append(weights(module))
-    assert not same(start, results[1])
-    assert_close(*results, rtol=1e-3, atol=1e-4)
-
-
-@needs_cuda
-def test_an_update_never_waits_for_the_gpu():
-    module = exploration("cuda")
-    module.update()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        metrics = module.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(value.isfinite() for value in metrics.values())
-
-
-@needs_cuda
-def test_the_compiled_and_captured_path_learns(tmp_path):
-    compute = {"device": "cuda", "compile": True}
-    run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", collect={"actions_per_update": 8}, compute=compute)
-    assert run.adapt(near(1), adapt={"updates": 150, "reward_updates": 200}, compute=compute).evaluate().mean > -6

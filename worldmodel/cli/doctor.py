@@ -26,6 +26,11 @@ try:
 except errors.UserError as error:
     raise SystemExit(error)
 """
+_TRAIN = """
+from worldmodel.exploration.self_check import check_fast_path
+if problems := check_fast_path():
+    raise SystemExit(" ".join(problems))
+"""
 _TRACK = """
 from worldmodel.tracking import backend
 with backend.quiet_mlflow():
@@ -46,7 +51,8 @@ def examine(runs: Path) -> dict[str, Any]:
     renderer, no_images = _attempt(_RENDER)
     return {
         "device": {"type": device.type, "name": name, "cores": available_cores(), "bfloat16": has_bfloat16(device)}
-        | {"compiler": compiler, "preset": default_preset()},
+        | {"compiler": compiler, "preset": default_preset()}
+        | ({"problem": _attempt(_TRAIN, seconds=600)[1]} if device.type == "cuda" else {}),
         "renderer": {"backend": renderer or None, "problem": no_images},
         "tracking": {
             "uri": backend.without_credentials(backend.tracking_uri(runs)),
@@ -56,11 +62,11 @@ def examine(runs: Path) -> dict[str, Any]:
     }
 
 
-def _attempt(code: str) -> tuple[str, str | None]:
+def _attempt(code: str, seconds: float = 60) -> tuple[str, str | None]:
     """Run `code` in another process, which a broken driver may crash or hang. Returns its output and any problem."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", code], capture_output=True, text=True, timeout=60, check=False
+            [sys.executable, "-P", "-c", code], capture_output=True, text=True, timeout=seconds, check=False
         )
     except subprocess.TimeoutExpired:
         return "", "It gave no answer."

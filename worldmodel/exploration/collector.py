@@ -15,7 +15,7 @@ from tasks.episodes import Episode
 from tasks.errors import RunError, UserError
 from tasks.seeding import SeedStream, episode_seed
 from tasks.spaces.actions import stack_masks
-from worldmodel.core.nn.cuda_graph import CudaGraph
+from worldmodel.core.nn.checked import CheckedStep
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.extra_state import bytes_as_tensor
 from worldmodel.core.replay_buffer import ReplayBuffer
@@ -43,7 +43,7 @@ class Collector:
         self._first = torch.ones(size, device=device)
         self._mask: Tensor | None = None
         """The action masks [N, A]. It is None until an environment has given one."""
-        self._choose = CudaGraph(self._act, device)
+        self._choose = CheckedStep(self._act, device)
 
     def open(self, folder: RunFolder, saved: dict[str, Tensor], exact: bool) -> EpisodeLog:
         """Fill the replay from the folder's episodes, and resume those that `state` saved at the last checkpoint."""
@@ -148,7 +148,7 @@ class Collector:
         stacked = stack_masks(list(masks.values()))
         if self._mask is None and stacked is not None:
             self._mask = torch.ones_like(self._state.action, dtype=torch.bool)
-            self._choose = CudaGraph(self._act, self._mask.device)  # a graph captured earlier would not read it
+            self._choose = CheckedStep(self._act, self._mask.device)  # a graph captured earlier would not read it
         if self._mask is not None:
             self._mask[list(masks)] = True if stacked is None else torch.as_tensor(stacked, device=self._mask.device)
 

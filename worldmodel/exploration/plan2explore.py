@@ -11,9 +11,9 @@ from planners.base import Agent
 from planners.reward_streams import named_metrics
 from tasks.envs.vector import VectorEnv
 from worldmodel.core.model_learner import EncodedBatch, Metrics, ModelLearner
+from worldmodel.core.nn.checked import CheckedStep
 from worldmodel.core.nn.compute import sharing_cores
 from worldmodel.core.nn.copies import hard_update, target_copy
-from worldmodel.core.nn.cuda_graph import CudaGraph
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.soap import optimisers_of
 from worldmodel.core.replay_buffer import ReplayBuffer
@@ -59,7 +59,7 @@ class Plan2Explore(ExplorerModule):
         # The optimiser's own may change only between the model's updates.
         self._learning_rate = torch.tensor(config.train.learning_rate, device=device)
         self.learners = SideBySide(self.jobs(), device, config.seed, dist.rank)
-        self._captured_update = CudaGraph(
+        self.checked_update = CheckedStep(
             self.update, device, self.explorer.capturable and not spec.spill and dist.world_size == 1
         )
         for optimiser in optimisers_of(self).values():
@@ -110,7 +110,8 @@ class Plan2Explore(ExplorerModule):
 
     def learn(self) -> None:
         """One update, and the bookkeeping that a graph cannot hold."""
-        self._add(self._captured_update())
+        # The first also fills the pipeline, so it is not the one to capture.
+        self._add((self.checked_update if self._has_newest else CheckedStep(self.update, self.device, False))())
         self._summed += 1
         self.updates += 1
         self._average_buffers()

@@ -30,20 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "compute": {"precision": "float32", "compile": False, "threads": 1, "workers": 0},
     },
     "cpu": {},
-    "gpu": {
-        "collect": {"actions_per_update": 10},
-        "model": {"units": 512, "recurrent": 512, "ensemble_units": 256, "cnn_depth": 96},
-        "train": {"batch": 128, "learning_rate": 2e-3, "ensemble_learning_rate": 1e-3},
-        "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
-        "adapt": {
-            "reward_updates": 2000,
-            "reward_batch": 2048,
-            "updates": 3000,
-            "actor": {"units": 256, "starts": 1024, "learning_rate": 1e-3},
-        },
-        "mpc": {"samples": 512},
-        "mpc_alone": {"samples": 1024, "iterations": 3},
-    },
+    "gpu": {},  # it will differ only where a measurement on a GPU supports that
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worldmodel.core.model_learner import Metrics
-from worldmodel.core.nn.cuda_graph import CudaGraph
+from worldmodel.core.nn.checked import CheckedStep
 from worldmodel.core.nn.extra_state import as_tensor, from_tensor
 from worldmodel.core.nn.soap import Soap
 from worldmodel.progress import say
@@ -89,7 +89,7 @@ class PhasedModule(TrainingModule):
         self._index = self._start = 0
         while self._start + (phase := self.phases[self._index]).updates <= self.done:
             self._index, self._start = self._index + 1, self._start + phase.updates
-        self._update = CudaGraph(phase.prepare(), self.device, phase.capturable)
+        self._update = CheckedStep(phase.prepare(), self.device, phase.capturable)
 
     def _log(self, metrics: Metrics) -> None:
         """An epoch ends only in the last phase, when every metric has a value."""

@@ -74,6 +74,7 @@ class ComputeSettings:
 class _Mode:
     bfloat16 = False
     compile = False
+    capture = True
     onednn = False
     tracing = False
 
@@ -88,7 +89,7 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
     `product_size` is the multiplications in the work's typical matrix product.
     """
     device = settings.resolve_device()
-    before = _mode.bfloat16, _mode.compile, torch.get_num_threads()
+    before = _mode.bfloat16, _mode.compile, _mode.capture, torch.get_num_threads()
     _mode.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
     _mode.compile = settings.compile
     torch.set_num_threads(settings.threads or min(max(product_size // _PRODUCT_SIZE_PER_THREAD, 1), available_cores()))
@@ -103,7 +104,7 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
             torch.manual_seed(seed)
             yield device
     finally:
-        _mode.bfloat16, _mode.compile, threads = before
+        _mode.bfloat16, _mode.compile, _mode.capture, threads = before
         torch.set_num_threads(threads)
 
 
@@ -182,18 +183,22 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
 
     A loop over time belongs in a `scan`. Random numbers are arguments, so that compiled and eager code draw the same.
     """
-    graph = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if compiles():
             try:
-                return graph()(*args, **kwargs)
+                return _compiled_graph(function)(*args, **kwargs)
             except torch._dynamo.exc.ShortenTraceback as error:
-                _stop_compiling(error)
+                stop_compiling(error)
         return function(*args, **kwargs)
 
     return call
+
+
+@functools.cache
+def _compiled_graph(function: Callable[P, R]) -> Callable[P, R]:
+    return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
 
 
 def compile_graph(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
@@ -207,14 +212,28 @@ def compile_graph(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[...
                 options={"config_patches": _OPTIONS},
             )
         except torch._dynamo.exc.ShortenTraceback as error:
-            _stop_compiling(error)
+            stop_compiling(error)
     return graph
 
 
-def _stop_compiling(error: Exception) -> None:
-    """After a failed backend, no Triton, or too old a GPU."""
+def stop_compiling(error: Exception) -> None:
+    """After a failed backend, no Triton, too old a GPU, or a wrong result."""
     _mode.compile = False
-    warnings.warn(f"Training runs uncompiled, which is slower. {str(error).strip().splitlines()[0]}", stacklevel=1)
+    _warn_slower("uncompiled", error)
+
+
+def captures() -> bool:
+    return _mode.capture
+
+
+def stop_capturing(error: Exception) -> None:
+    _mode.capture = False
+    _warn_slower("without CUDA graphs", error)
+
+
+def _warn_slower(how: str, error: Exception) -> None:
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    warnings.warn(f"Training runs {how}, which is slower. {reason}", stacklevel=1)
 
 
 def _keep_freed_memory() -> None:
