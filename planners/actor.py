@@ -19,6 +19,8 @@ class ActionSample(NamedTuple):
     """[..., 2]: the entropy of the continuous values together, and that of the discrete parts together."""
     log_prob: Tensor
     """The log-probability of the discrete parts alone."""
+    centre: Tensor
+    """The continuous values [..., C] with no noise."""
 
 
 class Actor(nn.Module):
@@ -39,15 +41,16 @@ class Actor(nn.Module):
         actions, (mean, raw) = self.actions, self.network(inputs).chunk(2, -1)
         std = _MIN_STD + (1 - _MIN_STD) * torch.sigmoid(actions.continuous_of(raw) + 1)
         continuous, entropy = squashed_sample(Gaussian(actions.continuous_of(mean), std), actions.continuous_of(noise))
+        centre = torch.tanh(actions.continuous_of(mean))
         if not actions.discrete_parts:
             nothing = torch.zeros_like(entropy)
-            return ActionSample(continuous, torch.stack([entropy, nothing], -1), nothing)
+            return ActionSample(continuous, torch.stack([entropy, nothing], -1), nothing, centre)
         log_probs = actions.classes_of(mean, mask).log_softmax(-1)
         gumbel = -(-torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log()).log()
         scores = log_probs.detach() + actions.classes_of(gumbel)
         chosen = log_probs.gather(-1, scores.argmax(-1, keepdim=True)).sum((-2, -1))
         entropies = torch.stack([entropy, -(log_probs.exp() * log_probs).sum((-2, -1))], -1)
-        return ActionSample(actions.join(continuous, scores), entropies, chosen)
+        return ActionSample(actions.join(continuous, scores), entropies, chosen, centre)
 
     def entropy_error(self, entropy: Tensor, target: float) -> Tensor:
         """How far entropies [..., 2] lie below a `target` for one continuous value.

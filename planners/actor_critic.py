@@ -40,7 +40,7 @@ class ActorCritic(LatentPolicy):
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
         inputs, critics = with_context(latent, context), zip(self._streams, self.slow_critics, strict=True)
-        return torch.stack([stream.weight * critic(inputs).squeeze(-1) for stream, critic in critics]).sum(0)
+        return torch.stack([stream.weighted(critic(inputs).squeeze(-1)) for stream, critic in critics]).sum(0)
 
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         for stream in self._streams:
@@ -62,14 +62,15 @@ class ActorCritic(LatentPolicy):
         critic_loss = self._critic_loss(inputs, returns.detach(), weight.detach())
         self.critic_optimiser.minimise(critic_loss.sum())
         ema_update(self.slow_critics, self.critics, _SLOW_CRITIC_RATE)
-        return {
+        followed = [stream.follow(rollouts.transitions, rollouts.context) for stream in self._streams]
+        return {name: value for each in followed for name, value in each.items()} | {
             "actor/return": mean_return.detach(),
             "actor/entropy": self.hold_entropy(rollouts.entropy.flatten(1, 2)),
             "critic/loss": critic_loss.detach(),
         }
 
     def _actor_loss(self, rollouts: ImaginedRollouts, alive: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """−(Σ weight · λ-return + temperature · entropy), with each stream's returns and the states' weights.
+        """−(Σ weight · λ-return + temperature · entropy − roughness), with the streams' returns and states' weights.
 
         Continuous actions take their gradient through the dynamics, and discrete ones by REINFORCE.
         """
@@ -78,12 +79,13 @@ class ActorCritic(LatentPolicy):
         weight = survival(alive, continues.detach())
         pairs = zip(self._streams, self.slow_critics, strict=True)
         returns = [self._returns(stream, critic, rollouts, continues) for stream, critic in pairs]
-        total = torch.stack([stream.weight * each for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
+        total = torch.stack([stream.weighted(each) for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
         gain = horizon * total + self.entropy_bonus(rollouts.entropy)
         if self.actor.actions.discrete_parts:
             advantage = total - self.value(imagined.state, rollouts.context)
             gain = gain + rollouts.log_prob * horizon * advantage.detach()
-        return -(weight * gain).mean((1, 2)).sum(), torch.stack(returns).detach(), weight, total.detach().mean((1, 2))
+        loss = (self.roughness(rollouts) - (weight * gain).mean((1, 2))).sum()
+        return loss, torch.stack(returns).detach(), weight, total.detach().mean((1, 2))
 
     _compiled_actor_loss = compiled(_actor_loss)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from planners.actor_critic import ActorCritic
@@ -15,7 +16,7 @@ from planners.objectives.rnd import Novelty, NoveltySettings
 from planners.random_actions import StickyRandomActions
 from planners.replay_explorer import ReplayExplorer
 from planners.reward_head import RewardHead
-from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward
+from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward, Toward
 from planners.shared_environments import SharedEnvironments
 from tasks.spaces.observations import Spaces
 from worldmodel.core.world_model import WorldModel
@@ -49,6 +50,7 @@ class ImaginationConfig(NamedTuple):
     spaces: Spaces
     bonus_weight: float
     task_weight: float
+    toward_weight: float
     task_discount: float
     longest_hold: int
     actor: ActorSettings
@@ -57,7 +59,8 @@ class ImaginationConfig(NamedTuple):
 
 def build_explorer(actors: Sequence[Objectives], config: ImaginationConfig, model: WorldModel) -> Planner:
     """An actor-critic for each entry of `actors`."""
-    explorers = {"_".join(map(_metric_name, each)): _actor(each, config, model) for each in actors}
+    held = partial(StickyRandomActions, actions=model.actions, longest_hold=config.longest_hold)
+    explorers = {"_".join(map(_metric_name, each)): held(_actor(each, config, model)) for each in actors}
     return SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
 
 
@@ -71,7 +74,9 @@ def _actor(objectives: Objectives, config: ImaginationConfig, model: WorldModel)
     streams = [_stream(name, each, config, model) for name, each in objectives.items() if config.bonus_weight]
     if config.task_weight:
         streams.append(TaskReward(RewardHead(model, config.actor.units), config.task_weight, config.task_discount))
-    return StickyRandomActions(ActorCritic(model, streams, config.actor), model.actions, config.longest_hold)
+    if config.toward_weight:
+        streams.append(Toward(RewardHead(model, config.actor.units), config.toward_weight, config.task_discount))
+    return ActorCritic(model, streams, config.actor)
 
 
 def _stream(name: str, kind: type[Objective], config: ImaginationConfig, model: WorldModel) -> RewardStream:

@@ -1,5 +1,6 @@
 """Model-predictive control: MPPI in the latent model, around the task policy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from planners.base import Planner
 from planners.latent_policy import LatentPolicy
-from planners.reward_head import RewardHead
 from worldmodel.core.config_types import Length, Positive, Size
 from worldmodel.core.world_model import WorldModel
 
@@ -35,7 +35,13 @@ class Mpc(Planner):
     The state is the rest of the last plan, which warm-starts the next.
     """
 
-    def __init__(self, model: WorldModel, reward: RewardHead, policy: LatentPolicy, settings: MpcSettings) -> None:
+    def __init__(
+        self,
+        model: WorldModel,
+        reward: Callable[[Tensor, Tensor | None], Tensor],
+        policy: LatentPolicy,
+        settings: MpcSettings,
+    ) -> None:
         super().__init__(model.action_size)
         self._model, self._reward, self._policy, self._settings = model, reward, policy, settings
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from planners.latent_policy import ActorSettings, ImaginedRollouts, LatentPolicy
 from planners.returns import lambda_returns
-from planners.reward_head import RewardHead
+from planners.reward_head import Constraint, RewardHead
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -27,6 +27,7 @@ class RealSteps(NamedTuple):
 
     latent: Tensor
     reward: Tensor
+    """[S, M, 2, N]: the reward, and then the constraint's if there is one."""
     terminal: Tensor
     joined: Tensor
     """[M, N], false where the second is from another episode, and so does not count."""
@@ -38,6 +39,7 @@ class RealValueActorCritic(LatentPolicy):
     They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
     which a scalar reward is slow to teach, while its errors never enter their targets.
     Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
+    A `constraint` has an output of its own in each critic.
     `pessimism` moves the targets from the critics' mean to the lower one.
     With `non_episodic`, what follows a termination is worth the average value.
     """
@@ -49,21 +51,23 @@ class RealValueActorCritic(LatentPolicy):
         settings: ActorSettings,
         members: int = 1,
         context_size: int = 0,
+        constraint: Constraint | None = None,
         pessimism: float = 1,
         non_episodic: bool = False,
     ) -> None:
         super().__init__(model, settings, members, context_size)
         self.reward, self._pessimism, self._non_episodic = reward, pessimism, non_episodic
         self._afterstate, self._afterstate_of = model.dynamics.afterstate, model.dynamics.afterstate_of
-        inputs = model.dynamics.afterstate_size + context_size
-        critics = (MLP(inputs, settings.units, 2, 1, members, output_gain=0.01) for _ in range(2))
+        self.constraint = constraint
+        inputs, outputs = model.dynamics.afterstate_size + context_size, 2 if constraint else 1
+        critics = (MLP(inputs, settings.units, 2, outputs, members, output_gain=0.01) for _ in range(2))
         self.critics = nn.ModuleList(critics).to(model.device)
         self.slow_critics = target_copy(self.critics)
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
         action = self.actor.mode(with_context(latent, context))
-        return _values(self.slow_critics, self._afterstate(latent, action), context).mean(0)
+        return self._total(_values(self.slow_critics, self._afterstate(latent, action), context).mean(0))
 
     def fit_values(self, steps: RealSteps, context: Tensor | None = None) -> Metrics:
         """One update of the critics. Each metric has a value for each member."""
@@ -75,13 +79,21 @@ class RealValueActorCritic(LatentPolicy):
     def improve(self, latent: Tensor, terminal: Tensor, context: Tensor | None = None) -> Metrics:
         """One update of the actor from real states [M, N, F]. The first of them also begin rollouts."""
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
+        metrics: Metrics = {}
         if self.reward is not None:
             some = slice(math.ceil(_FEWER_STARTS * self.settings.starts))
             horizon = math.ceil(self.settings.horizon / _SHORTENING)
             rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
             gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
+            metrics = (
+                self.constraint.reprice(rollouts.transitions.next_state, rollouts.context) if self.constraint else {}
+            )
         self.actor_optimiser.minimise(-gain.sum())
-        return {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
+        return metrics | {"actor/return": value, "actor/entropy": self.hold_entropy(entropy)}
+
+    def _total(self, values: Tensor) -> Tensor:
+        """[S, ...] to [...]"""
+        return values[0] + self.constraint.price * values[1] if self.constraint else values[0]
 
     def _cautious_value(self, afterstate: Tensor, context: Tensor | None) -> Tensor:
         values = _values(self.slow_critics, afterstate, context)
@@ -96,18 +108,18 @@ class RealValueActorCritic(LatentPolicy):
             last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
             action = self.actor.sample(with_context(last, context), noise).action
             value = self._cautious_value(self._afterstate(last, action), context)
-            ending = value.mean(1, keepdim=True) * self._non_episodic
+            ending = value.mean(-1, keepdim=True) * self._non_episodic
             target = two_step_return(steps, value, ending, self.settings.discount)
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
-        return (values - target).square().sum(0).mean(1)
+        return (values - target).square().sum((0, 1)).mean(1)
 
     @compiled
     def _first_action_gain(
         self, latent: Tensor, alive: Tensor, noise: Tensor, context: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Q(s, a) + temperature · entropy for the actor's own a, with the mean of Q and the entropies."""
-        action, entropy, log_prob = self.actor.sample(with_context(latent, context), noise)
-        value = _values(self.slow_critics, self._afterstate(latent, action), context).mean(0)
+        action, entropy, log_prob, _ = self.actor.sample(with_context(latent, context), noise)
+        value = self._total(_values(self.slow_critics, self._afterstate(latent, action), context).mean(0))
         share = 1 - _IMAGINED_SHARE if self.reward is not None else 1
         gain = share * self._with_score_function(value, log_prob, latent, context) + self.entropy_bonus(entropy)
         return (alive * gain).mean(1), value.detach().mean(1), entropy.detach()
@@ -117,12 +129,13 @@ class RealValueActorCritic(LatentPolicy):
         """The λ-return of the first state. The last step is imagined only for its afterstate."""
         assert self.reward is not None
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
-        value = self._cautious_value(self._afterstate_of(after[:, 1:]), context)
-        reward, continues = (1 - discount) * self.reward(after[:, :-1], context), self._continues(after[:, :-1])
+        value = self._total(self._cautious_value(self._afterstate_of(after[:, 1:]), context))
+        rewards = torch.stack([head(after[:, :-1], context) for head in (self.reward, self.constraint) if head])
+        reward, continues = (1 - discount) * self._total(rewards), self._continues(after[:, :-1])
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]
         gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
-        return _IMAGINED_SHARE * (alive * gain).mean(1)
+        return _IMAGINED_SHARE * (alive * gain).mean(1) - self.roughness(rollouts)
 
     def _with_score_function(self, value: Tensor, log_prob: Tensor, latent: Tensor, context: Tensor | None) -> Tensor:
         """`value` as a sum of rewards, whose gradient also reaches discrete actions, by REINFORCE."""
@@ -138,10 +151,11 @@ def two_step_return(steps: RealSteps, value: Tensor, ending: Tensor, discount: f
     """
 
     def step_back(t: int, later: Tensor) -> Tensor:
-        return torch.lerp(steps.reward[:, t], torch.lerp(later, ending, steps.terminal[:, t]), discount)
+        return torch.lerp(steps.reward[..., t, :], torch.lerp(later, ending, steps.terminal[:, t]), discount)
 
     return step_back(0, torch.where(steps.joined, step_back(1, value), value))
 
 
 def _values(critics: nn.ModuleList, afterstate: Tensor, context: Tensor | None) -> Tensor:
-    return torch.stack([critic(with_context(afterstate, context)).squeeze(-1) for critic in critics])
+    """[critics, S, M, ...]"""
+    return torch.stack([critic(with_context(afterstate, context)).movedim(-1, 0) for critic in critics])

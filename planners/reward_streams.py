@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from planners.objectives.base import Objective, Transitions
 from planners.objectives.bonus import Bonus, RecentScores
 from planners.objectives.features import Features
-from planners.reward_head import RewardHead
+from planners.reward_head import Constraint, RewardHead
 from worldmodel.core.model_learner import EncodedBatch, Metrics
 from worldmodel.core.world_model import WorldModel
 
@@ -28,8 +28,15 @@ class RewardStream(nn.Module, ABC):
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         """As `Planner.watch`."""
 
-    @abstractmethod
-    def learn(self, encoded: EncodedBatch) -> Metrics: ...
+    def learn(self, encoded: EncodedBatch) -> Metrics:
+        return {}
+
+    def follow(self, imagined: Transitions, context: Tensor | None) -> Metrics:
+        """See the rollouts that the actor has just learned from."""
+        return {}
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return self.weight * values
 
     @abstractmethod
     def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
@@ -53,6 +60,44 @@ class TaskReward(RewardStream):
 
     def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
         return self.head.forward(imagined.next_state, context)
+
+
+class Toward(TaskReward):
+    """A reward that steers exploring, scaled to the range seen. It is NaN in rows whose episodes have yet to end."""
+
+    seen: Tensor
+
+    def __init__(self, head: RewardHead, weight: float, discount: float) -> None:
+        super().__init__(head, weight, discount)
+        self.register_buffer("seen", torch.tensor([1e30, -1e30], device=head.scale.device))
+
+    def learn(self, encoded: EncodedBatch) -> Metrics:
+        rewards, (low, high) = encoded.batch.reward[1:].flatten(), self.seen
+        known = rewards.isfinite() & (encoded.batch.first[1:].flatten() == 0)
+        low.clamp_(max=torch.where(known, rewards, low).amin())
+        high.clamp_(min=torch.where(known, rewards, high).amax())
+        self.head.offset.copy_(low)
+        self.head.scale.copy_((high - low).clamp(min=1e-30))
+        rows = torch.multinomial(known + 1e-9, _HEAD_SAMPLES, replacement=True)
+        latent, labels = encoded.latent[1:].flatten(0, 1)[rows], torch.where(known, rewards, low)[rows]
+        return {"reward/loss": self.head.fit(latent[None], labels[None]).mean()}
+
+
+class Avoidance(RewardStream):
+    """A constraint, whose weight is its price."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        super().__init__("avoid")
+        self.constraint = constraint
+
+    def follow(self, imagined: Transitions, context: Tensor | None) -> Metrics:
+        return self.constraint.reprice(imagined.next_state, context)
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return self.constraint.price * values
+
+    def score(self, imagined: Transitions, context: Tensor | None = None) -> Tensor:
+        return self.constraint.forward(imagined.next_state, context)
 
 
 class IntrinsicReward(RewardStream):

@@ -84,6 +84,11 @@ class Episode:
         return _gathered(self.spaces.action, [self.spaces.actions.to_environment(row) for row in self.unit_actions])
 
     @property
+    def desired_goals(self) -> np.ndarray:
+        """[T, G]: in a goal environment, the goal that each action was taken for."""
+        return self.flat_observations[:-1, self.spaces.goal].astype(np.float64)
+
+    @property
     def rewards(self) -> np.ndarray:
         """[T]: the environment's own reward for each action."""
         return self.sum_by_action(self.step_rewards)

@@ -15,6 +15,7 @@ class SeedStream(IntEnum):
     RANKS = 4
     RANDOM_BASELINE = 5
     UPDATES = 6
+    GOALS = 7
 
 
 def episode_seed(*path: int) -> int:

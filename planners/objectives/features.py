@@ -17,6 +17,7 @@ class Features(nn.Module):
 
     vector_indices: Tensor
     is_flag: Tensor
+    is_goal: Tensor
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -25,6 +26,8 @@ class Features(nn.Module):
         flags = functional.pad(torch.as_tensor(spaces.is_flag[~spaces.is_pixel]), (0, pixels))
         self.register_buffer("vector_indices", torch.as_tensor(~spaces.is_pixel).nonzero()[:, 0], persistent=False)
         self.register_buffer("is_flag", flags, persistent=False)
+        self.register_buffer("is_goal", torch.as_tensor(spaces.is_goal), persistent=False)
+        self._has_goal = bool(spaces.goal)
         self.normaliser = Normaliser(Spaces(Box(0, 1, (self.sizes.state,)), spaces.action))
         self.normaliser.least[spaces.vector_size :] = 16
         self.all_flags = spaces.binary
@@ -34,6 +37,7 @@ class Features(nn.Module):
 
     def shrink(self, observation: Tensor) -> Tensor:
         """Flat observations [N, O] to [N, sizes.state], still in their own units."""
+        observation = observation.masked_fill(self.is_goal, 0) if self._has_goal else observation
         if not self._images:
             return observation
         greys = (observation[:, each.indices].unflatten(1, each[1:]).mean((1, 4)) for each in self._images)

@@ -1,12 +1,13 @@
-"""A bare MuJoCo model, an XML file, as an environment with no reward."""
+"""A bare MuJoCo model, an MJCF or URDF file, as an environment with no reward."""
 
 from typing import Any
 
 import numpy as np
 
+from tasks.envs.actuation import read_model
 from tasks.envs.dmc import ControlEnv
-from tasks.errors import UserError
-from tasks.physics.libraries import control, engine, mujoco, suite
+from tasks.physics.libraries import control, engine, mujoco, suite, wrapper
+from tasks.spaces.observations import Spaces
 
 _ATTEMPTS, _SLACK = 12, 5e-4
 _JOINT, _CONSTRAINT = mujoco.mjtJoint, mujoco.mjtConstraint
@@ -72,23 +73,32 @@ class _Free(suite.base.Task):  # type: ignore[misc]
 
 
 def load(path: str, control_period: float = 0.02, episode_steps: int = 1000, start_noise: float = 0.05) -> ControlEnv:
-    physics = engine.Physics.from_xml_path(path)
-    if not physics.model.nu:
-        raise UserError("it has no actuators, so an agent could change nothing. Add an <actuator> section.")
-    check_ranges(physics.model.ptr)
+    physics = engine.Physics(wrapper.MjData(wrapper.MjModel(read_model(path))))
     sub_steps = max(round(control_period / physics.timestep()), 1)
     seconds = episode_steps * sub_steps * physics.timestep()
     return ControlEnv(control.Environment(physics, _Free(start_noise), seconds, n_sub_steps=sub_steps))
 
 
-def check_ranges(model: Any) -> None:
-    unlimited = np.flatnonzero(model.actuator_ctrllimited == 0)
-    if len(unlimited):
-        names = ", ".join(model.actuator(int(number)).name or f"number {number}" for number in unlimited)
-        raise UserError(
-            f"these actuators have no ctrlrange, which would bound their actions: {names}. In the model, give each "
-            'one a ctrlrange such as "-1 1", or inheritrange="1" if it is a position actuator on a limited joint.'
-        )
+def names_of_values(model: Any, spaces: Spaces) -> list[str]:
+    """For each observed value, its part and its owner, as `qpos/elbow`. With images or noise there are none."""
+    if list(getattr(spaces.observation, "spaces", ()))[:1] != ["qpos"]:
+        return []
+    joints = [_name_of_joint(model, number) for number in range(model.njnt)]
+    owners = {
+        "qpos": zip(joints, np.diff(model.jnt_qposadr, append=model.nq), strict=True),
+        "qvel": zip(joints, np.diff(model.jnt_dofadr, append=model.nv), strict=True),
+        "act": ((model.actuator(i).name or str(i), count) for i, count in enumerate(model.actuator_actnum)),
+        "sensors": ((model.sensor(i).name or str(i), count) for i, count in enumerate(model.sensor_dim)),
+    }
+    return [f"{part}/{name}" for part, each in owners.items() for name, count in each for _ in range(count)]
+
+
+def _name_of_joint(model: Any, number: int) -> str:
+    """A body's only joint, such as a free one, may go by the body's name."""
+    joint = model.joint(number)
+    body = model.body(int(joint.bodyid[0]))
+    taken = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_JOINT, body.name) >= 0
+    return str(joint.name or (body.name if body.jntnum[0] == 1 and not taken else "") or number)
 
 
 def _violations(model: Any, data: Any) -> _Violations:

@@ -113,13 +113,8 @@ def _find(env: str | Factory) -> tuple[str, Factory, Origin]:
         raise UserError(f"Give an environment's name or a function that makes one, not {type(env).__name__}.")
     if env in gymnasium.registry:
         return env, partial(gymnasium.make, env), "code"
-    if env.endswith(".xml"):
+    if env.lower().endswith((".xml", ".mjcf", ".urdf")):
         return f"mujoco:{Path(env).name}", partial(model_file.load, str(Path(env).expanduser().resolve())), "model file"
-    if env.endswith(".urdf"):
-        raise UserError(
-            f"{env} is URDF, which has no actuators. Convert it with mujoco.MjSpec.from_file(path).to_xml(), add an "
-            "<actuator> section with a ctrlrange for each, and explore that .xml file."
-        )
     if ".py:" in env:
         return f"python:{env.rpartition(':')[2]}", load_object(env), "code"
     if ":" in env:

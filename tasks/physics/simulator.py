@@ -67,15 +67,21 @@ class Simulator:
         """The coordinates that say what pose the body is in: each one's index in qpos, and whether it is an angle.
 
         Unlimited horizontal travel is left out, since walking on would count as exploring for ever.
+        An object that the robot can move comes first, by where it lies.
         """
         model, kinds, indices = self.model, mujoco.mjtJoint, []
-        joints = zip(model.jnt_type, model.jnt_qposadr, model.jnt_axis, model.jnt_limited, strict=True)
-        for kind, index, axis, limited in joints:
-            if kind == kinds.mjJNT_FREE:  # height, and the two parts of the quaternion that tilt
+        joints = zip(
+            model.jnt_type, model.jnt_qposadr, model.jnt_axis, model.jnt_limited, model.jnt_bodyid, strict=True
+        )
+        objects = []
+        for kind, index, axis, limited, body in joints:
+            if kind == kinds.mjJNT_FREE and model.njnt > 1 and _is_loose(model, body):
+                objects += [(index + each, False) for each in range(3)]
+            elif kind == kinds.mjJNT_FREE:  # height, and the two parts of the quaternion that tilt
                 indices += [(index + 2, False), (index + 4, False), (index + 5, False)]
             elif kind == kinds.mjJNT_HINGE or (kind == kinds.mjJNT_SLIDE and (limited or axis[2])):
                 indices.append((index, kind == kinds.mjJNT_HINGE))
-        return indices
+        return objects[:3] + indices + objects[3:]
 
     def angles_in(self, observation: np.ndarray) -> list[int]:
         """Which values of the present flat observation are the angles of hinges that can turn without end.
@@ -103,6 +109,12 @@ class Simulator:
         if camera not in numbers:
             raise UserError(f"Unknown camera {camera!r}. Valid: {', '.join(filter(None, numbers))}.")
         return numbers[camera]
+
+
+def _is_loose(model: Any, body: int) -> bool:
+    """Whether a free body has no other joint, and no thruster."""
+    thrusters = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_SITE, 0]
+    return bool((model.body_rootid[np.r_[model.jnt_bodyid, model.site_bodyid[thrusters]]] == body).sum() == 1)
 
 
 def simulator_of(env: Any) -> Simulator | None:

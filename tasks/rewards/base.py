@@ -19,6 +19,7 @@ from tasks.user_code import load_object
 
 RewardLike = str | Callable[..., Any]
 _LARGEST = 1e30  # sums of these stay within float32
+_FORMS: dict[int, Literal["physics", "transition"]] = {1: "physics", 3: "transition"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ class Reward:
     function: Callable[..., Any] | None = None
     task: str | None = None
     """The dm_control task whose scene and start states it has, if not the explored one's."""
+    goal: str | None = None
+    """The name of the function's parameter that takes a goal, where there is one to give."""
+    needs_goal: bool = False
+    role: str = "reward"
+    """What messages call it. A constraint, a success or a measure is written and computed as a reward is."""
+    called: str | None = None
+    """The name of its function or task, where `name` is the user's choice."""
+
+    @property
+    def own_name(self) -> str:
+        return self.called or self.name
 
     @property
     def reads_simulator(self) -> bool:
@@ -39,6 +51,14 @@ class Reward:
     def is_own(self) -> bool:
         """Whether the user wrote it."""
         return self.function is not None and not any(self.function in each.values() for each in EXTRA_REWARDS.values())
+
+    def check_has_no_need_of_goals(self) -> None:
+        if self.needs_goal:
+            raise UserError(
+                f"The {self.role} {self.name!r} takes a goal, {self.goal!r}, and there is none. Give `adapt` a family "
+                "of them with --goals or goals=, or write it as a function of (physics) or of "
+                "(observation, action, next_observation)."
+            )
 
     def checked(self, value: Any) -> float:
         """`value` as a finite number, or an error that says what it was."""
@@ -52,23 +72,26 @@ class Reward:
             found = "NaN" if math.isnan(value) else str(value)
         else:
             found = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)[:80]
-        raise UserError(f"The reward {self.name!r} returned {found}; it must return one number within ±{_LARGEST:g}.")
+        raise UserError(
+            f"The {self.role} {self.name!r} returned {found}; it must return one number within ±{_LARGEST:g}."
+        )
 
-    def compute(self, function: Callable[..., Any], *arguments: Any) -> float:
+    def compute(self, function: Callable[..., Any], *arguments: Any, goal: np.ndarray | None = None) -> float:
         try:
-            value = function(*arguments)
+            value = (
+                function(*arguments, **{self.goal: goal.copy()})
+                if self.goal and goal is not None
+                else function(*arguments)
+            )
         except Exception as error:
-            raise UserError(f"The reward {self.name!r} raised {described(error)}") from error
+            raise UserError(f"The {self.role} {self.name!r} raised {described(error)}") from error
         return self.checked(value)
 
 
 def resolve(reward: RewardLike, env_name: str) -> Reward:
     """`env`, a built-in name, `file.py:function`, `package.module:function` or a callable."""
-    if not isinstance(reward, str):
-        name = getattr(reward, "__name__", type(reward).__name__).strip("<>")
-        return _from_function(name, reward)
-    if ":" in reward:
-        return _from_function(reward.rpartition(":")[2], load_object(reward))
+    if not isinstance(reward, str) or ":" in reward:
+        return own_function(reward, "reward")
     if reward == "env":
         return Reward("env", "record", "# The environment's own recorded reward.\n")
     if not env_name.startswith(dmc.PREFIX):
@@ -94,22 +117,32 @@ def _built_in(name: str, env_name: str) -> Reward:
     return Reward(name, "task", source, task=None if name == explored else name)
 
 
-def _from_function(name: str, function: Any) -> Reward:
+def own_function(given: RewardLike, role: str) -> Reward:
+    """A callable, `file.py:function` or `package.module:function`."""
+    if not isinstance(given, str):
+        name, function = getattr(given, "__name__", type(given).__name__).strip("<>"), given
+    elif ":" in given:
+        name, function = given.rpartition(":")[2], load_object(given)
+    else:
+        raise UserError(f"The {role} {given!r} must be a function, or file.py:function.")
     if not callable(function):
-        raise UserError(f"The reward {name!r} is {function!r}, not a function.")
+        raise UserError(f"The {role} {name!r} is {function!r}, not a function.")
     source, signature = source_of(function), inspect.signature(function)
-    if _takes(signature, 1):
-        return Reward(name, "physics", source, function)
-    if _takes(signature, 3):
-        return Reward(name, "transition", source, function)
+    names = list(signature.parameters)
+    # A parameter called `goal` takes it. So does one by any name that leaves the function no other form.
+    for goal in ["goal"] * ("goal" in names) + [None, *names[1:4:2]]:
+        for count, reads in _FORMS.items():
+            if _takes(signature, count, goal):
+                return Reward(name, reads, source, function, None, goal, not _takes(signature, count, None), role)
     raise UserError(
-        f"The reward {name!r} takes {signature}; it must take (physics) or (observation, action, next_observation)."
+        f"The {role} {name!r} takes {signature}; it must take (physics) or (observation, action, next_observation), "
+        "and after those it may take a goal."
     )
 
 
-def _takes(signature: inspect.Signature, count: int) -> bool:
+def _takes(signature: inspect.Signature, count: int, goal: str | None) -> bool:
     try:
-        signature.bind(*range(count))
+        signature.bind(*range(count), **{goal: None} if goal else {})
     except TypeError:
         return False
     return True

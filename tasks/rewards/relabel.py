@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tasks.physics.replay import USE_TRANSITIONS, Changes, Replayer
 from tasks.physics.scene import SceneState
 from tasks.physics.simulator import simulator_of
 from tasks.rewards.base import Reward
+from tasks.rewards.goals import ACHIEVED, DESIRED
 
 
 def relabel(
@@ -42,18 +43,30 @@ class Labeller:
                 self._replayer = self._replayer or _replayer(environment, reward)
                 self._add_physics_reward(column, reward, environment)
 
-    def __call__(self, episode: Episode) -> np.ndarray:
+    def __call__(self, episode: Episode, goals: np.ndarray | None = None) -> np.ndarray:
+        """[T, rewards], summed over the steps of each action."""
+        return episode.sum_by_action(self.by_step(episode, goals))
+
+    def by_step(self, episode: Episode, goals: np.ndarray | None = None) -> np.ndarray:
+        """[S, rewards]. `goals` [T, G] are each action's. In a goal environment they stand in for its own."""
         values = np.zeros((episode.steps, len(self.rewards)))
         for column, reward in enumerate(self.rewards):
-            if reward.reads == "record":
+            if goals is None:
+                reward.check_has_no_need_of_goals()
+            if reward.reads == "record" and (goals is None or not episode.spaces.goal):
                 values[:, column] = [reward.checked(value) for value in episode.step_rewards]
-            elif reward.reads == "transition":
-                values[:, column] = list(_of_transitions(reward, episode))
+            elif not reward.reads_simulator:
+                values[:, column] = list(_of_transitions(reward if reward.function else self._computed, episode, goals))
         with rendering.on_demand():
             for constants, columns in self._passes:
                 if columns:
-                    self._fill(values, episode, constants, columns)
-        return episode.sum_by_action(values)
+                    self._fill(values, episode, goals, constants, columns)
+        return values
+
+    @cached_property
+    def _computed(self) -> Reward:
+        assert self.environment
+        return computed_reward(self.environment)
 
     def close(self) -> None:
         if self._replayer:
@@ -74,17 +87,30 @@ class Labeller:
         self._passes[-1 if constants else 0][1][column] = partial(reward.compute, function)
 
     def _fill(
-        self, values: np.ndarray, episode: Episode, constants: Changes, columns: dict[int, partial[float]]
+        self,
+        values: np.ndarray,
+        episode: Episode,
+        goals: np.ndarray | None,
+        constants: Changes,
+        columns: dict[int, partial[float]],
     ) -> None:
         assert self._replayer
         physics, own = self._replayer.physics, {column: self.rewards[column].is_own for column in columns}
+        of_steps = None if goals is None else goals[episode.action_of_step]
         for step, restore in enumerate(self._replayer.steps(episode, constants, only_read=not any(own.values()))):
             changed = True
             for column, reward in columns.items():
                 if changed:
                     restore()
-                values[step, column] = reward(physics)
+                values[step, column] = reward(physics, goal=None if of_steps is None else of_steps[step])
                 changed = own[column]  # a user's function may have changed physics
+
+
+def computed_reward(environment: EnvFactory) -> Reward:
+    """A goal environment's own reward, for whatever goal its observation is given."""
+    with closing(environment.bare()) as env:
+        compute = env.get_wrapper_attr("compute_reward")
+    return Reward("env", "transition", "", lambda _, __, seen: compute(seen[ACHIEVED], seen[DESIRED], {}))
 
 
 def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:
@@ -92,7 +118,7 @@ def _replayer(environment: EnvFactory, reward: Reward) -> Replayer:
         if simulator := simulator_of(env):
             return Replayer(simulator)
     raise UserError(
-        f"The reward {reward.name!r} takes physics, which {environment.name} does not have. {USE_TRANSITIONS} "
+        f"The {reward.role} {reward.name!r} takes physics, which {environment.name} does not have. {USE_TRANSITIONS} "
         "If it uses MuJoCo without Composer, let it make its MjData in __init__, and keep that as `data`."
     )
 
@@ -122,7 +148,7 @@ def _task_constants(domain: str, task: str, explored: str) -> Changes:
     return constants
 
 
-def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
+def _of_transitions(reward: Reward, episode: Episode, goals: np.ndarray | None) -> Iterator[float]:
     """Images are kept only where the agent saw them, so a reward that reads them cannot span a held action."""
     spaces, vectors, frames = episode.spaces, episode.step_observations, episode.frames
     held = np.diff(episode.ends, prepend=0)
@@ -134,7 +160,10 @@ def _of_transitions(reward: Reward, episode: Episode) -> Iterator[float]:
         new = spaces.unflatten(spaces.join(vectors[step + 1], frames[after]))
         action = episode.actions[turn]
         action = action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
-        return reward.compute(reward.function, old, action, new)
+        goal = None if goals is None else goals[turn]
+        if goal is not None and goal.size == len(spaces.goal):
+            old[DESIRED].flat = new[DESIRED].flat = goal
+        return reward.compute(reward.function, old, action, new, goal=goal)
 
     for step, turn in enumerate(episode.action_of_step.tolist()):
         value = compute(step, turn, turn, turn + 1)

@@ -45,6 +45,15 @@ class Actions:
         ]
         return spaces.unflatten(self.space, np.concatenate(flat))
 
+    def flat_own(self, action: Any) -> np.ndarray:
+        """An action's values in the environment's own units, end to end. A class is its number."""
+        parts = list(action.values()) if isinstance(action, dict) else action
+        return (
+            np.concatenate([self.flat_own(each) for each in parts])
+            if isinstance(parts, list | tuple)
+            else np.ravel(parts)
+        )
+
     def to_unit(self, action: Any) -> np.ndarray:
         """The inverse of `to_environment`."""
         flat, parts = np.asarray(spaces.flatten(self.space, action), np.float64), []

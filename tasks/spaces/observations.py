@@ -1,13 +1,14 @@
 """An environment's spaces as the learner and the run folder see them."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import spaces
 
-from tasks.errors import UserError
+from tasks.errors import UserError, unknown_name
 from tasks.spaces import serialise
 from tasks.spaces.actions import Actions
 from tasks.spaces.serialise import Space, leaves
@@ -37,13 +38,38 @@ class ImageSpec(NamedTuple):
         return slice(self.start, self.start + self.channels * self.height * self.width)
 
 
+class NamedObservation(dict[str, np.ndarray]):
+    """A model file's observation. A key such as `qpos/elbow` gives the values of one joint, actuator or sensor."""
+
+    def __init__(self, parts: dict[str, np.ndarray], named: dict[str, tuple[str, slice]]) -> None:
+        super().__init__(parts)
+        self._named = named
+
+    def __missing__(self, name: str) -> np.ndarray:
+        if name not in self._named:
+            raise KeyError(str(unknown_name("part of the observation", str(name), [*self, *self._named])))
+        key, part = self._named[name]
+        return self[key][part]
+
+
 class Spaces:
     """Observations are flattened in Gymnasium's way. Their images are stored apart from the rest, the vector."""
 
-    def __init__(self, observation: Space, action: Space, angles: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        observation: Space,
+        action: Space,
+        angles: Sequence[int] = (),
+        goal: Sequence[int] = (),
+        names: Sequence[str] = (),
+    ) -> None:
         self.observation, self.action, self.actions = observation, action, Actions(action)
         self.angles = list(angles)
         """Which flat values are angles that can wind on past a full turn."""
+        self.goal = list(goal)
+        """Which flat values are a goal environment's desired goal. It is no part of the world, so no model sees it."""
+        self.names = list(names)
+        """For a model file, the joint, actuator or sensor that each flat value belongs to, as `qpos/elbow`."""
         self.action_size, self.observation_size = self.actions.size, 0
         self.images: list[ImageSpec] = []
         self._leaves = dict(leaves(observation))
@@ -68,17 +94,48 @@ class Spaces:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers send it with each episode, and `flatten` cannot be pickled."""
-        return Spaces, (self.observation, self.action, self.angles)
+        return Spaces, (self.observation, self.action, self.angles, self.goal, self.names)
 
     def __eq__(self, other: object) -> bool:
-        """Angles are found by a reset, so they are not always known, and are not compared."""
+        """Angles, goals and names are found by a look at the environment. They are not always known, or compared."""
         return isinstance(other, Spaces) and self._records() == other._records()
 
     def unflatten(self, observation: np.ndarray) -> Any:
         """A copy of one flat observation, in the environment's own form."""
         if self._boxes is None:
             return spaces.unflatten(self.observation, observation.copy())
-        return {key: observation[part].astype(dtype).reshape(shape) for key, part, dtype, shape in self._boxes}
+        parts = {key: observation[part].astype(dtype).reshape(shape) for key, part, dtype, shape in self._boxes}
+        return NamedObservation(parts, self._named) if self.names else parts
+
+    def nearest(self, predicted: np.ndarray, seen: np.ndarray) -> Any:
+        """The valid observation that is nearest to any flat values. A desired goal stays as in the flat one `seen`."""
+        values, parts = np.where(self.is_goal, seen, predicted), []
+        for leaf in self._leaves.values():
+            part, values = np.split(values, [spaces.flatdim(leaf)])
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                counts = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+                parts += [np.arange(len(each)) == each.argmax() for each in np.split(part, counts.cumsum()[:-1])]
+            else:
+                box: Any = spaces.flatten_space(leaf)
+                parts.append((part if box.dtype.kind == "f" else part.round()).clip(box.low, box.high))
+        return self.unflatten(np.concatenate(parts).astype(np.float64))
+
+    @property
+    def is_goal(self) -> np.ndarray:
+        return np.isin(np.arange(self.observation_size), self.goal)
+
+    def indices_of(self, key: str) -> list[int]:
+        """Where a part of a Dict lies in the flat form."""
+        sizes = [spaces.flatdim(leaf) for leaf in self._leaves.values()]
+        return np.flatnonzero(np.repeat([path == f"[{key!r}]" for path in self._leaves], sizes)).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def _named(self) -> dict[str, tuple[str, slice]]:
+        found: dict[str, tuple[str, slice]] = {}
+        for key, part, *_ in self._boxes or ():
+            for place, name in enumerate(self.names[part]):
+                found[name] = key, slice(found[name][1].start if name in found else place, place + 1)
+        return found
 
     def split(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Flat observations [..., O] as their vectors and their pixels."""
@@ -102,6 +159,9 @@ class Spaces:
 
     def name_of(self, index: int) -> str:
         """The name of a flat observation's value, such as `observation['velocity'][2]`."""
+        if self.names:
+            name = self.names[index]
+            return f"observation[{name!r}]" + f"[{self.names[:index].count(name)}]" * (self.names.count(name) > 1)
         for path, leaf in self._leaves.items():
             if index < (size := spaces.flatdim(leaf)):
                 return f"observation{path}{f'[{index}]' if size > 1 or not path else ''}"
@@ -110,12 +170,14 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """The spaces as plain data, which `from_description` reads."""
-        return self._records() | {"angles": self.angles}
+        return self._records() | {"angles": self.angles, "goal": self.goal, "names": self.names}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Spaces":
         observation, action = (serialise.build(description[name]) for name in ("observation", "action"))
-        return cls(observation, action, description["angles"])
+        return cls(
+            observation, action, description["angles"], description.get("goal", ()), description.get("names", ())
+        )
 
     def _records(self) -> dict[str, Any]:
         return {"observation": serialise.describe(self.observation), "action": serialise.describe(self.action)}

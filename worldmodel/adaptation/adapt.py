@@ -7,9 +7,8 @@ import json
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +20,25 @@ from tasks.rewards.base import Reward
 from tasks.rewards.relabel import Labeller
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation import few_shot, forecast
-from worldmodel.adaptation.cache import encoded_replay
+from worldmodel.adaptation.cache import labelled_replay
 from worldmodel.adaptation.dataset import LatentDataset
+from worldmodel.adaptation.goal_labels import GoalLabeller
 from worldmodel.adaptation.identity import fingerprint
 from worldmodel.adaptation.labels import label_episodes
 from worldmodel.adaptation.observability import check_observable
 from worldmodel.adaptation.quick import Origin
+from worldmodel.adaptation.task import Task
 from worldmodel.adaptation.task_module import TaskModule
-from worldmodel.adaptation.task_policy import TaskPolicy
+from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
 from worldmodel.adaptation.trust import Trust, trust_in
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.progress import say
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.checkpoints import prefixed, write_tensors
-from worldmodel.runs.config import DATASET, Config
+from worldmodel.runs.config import Config
 from worldmodel.runs.context import RunContext
-from worldmodel.runs.episode_store import BULK, EpisodeStore
+from worldmodel.runs.episode_store import EpisodeStore
 from worldmodel.runs.folder import only_writer, write_rows
 from worldmodel.runs.overrides import without_compute
 from worldmodel.runs.policy_weights import share_model
@@ -68,18 +69,26 @@ class AdaptRequest(NamedTuple):
 class Adaptation:
     """One call's work. Relabelling, encoding and training are shared between its rewards."""
 
-    def __init__(self, context: RunContext, rewards: Sequence[Reward], request: AdaptRequest) -> None:
-        self._context, self._rewards, self._request, self._config = context, rewards, request, request.config
+    def __init__(self, context: RunContext, task: Task, request: AdaptRequest) -> None:
+        self._context, self._task, self._request, self._config = context, task, request, request.config
+        self._rewards, config = task.rewards, request.config
         # A model that has yet to be fitted takes minutes, so a faulty reward is found first.
         saved = load_model(context, request.at) if context.config.has_world_model else None
         self._steps, self._store = saved[0] if saved else context.steps(request.at), context.folder.episodes()
-        share = min((request.config.adapt.sample or self._steps) / self._steps, 1)
-        self._labels = label_episodes(context, self._store, rewards, request.config, self._steps, share)
+        available = self._steps + context.folder.inherited.steps
+        share = min((config.adapt.sample or available) / available, 1)
+        self._labeller = task.goals and GoalLabeller(context, task.functions, task.goals, config, self._steps, share)
+        self._goals = self._labeller.goals if self._labeller else None
+        self._labels = (
+            self._labeller.labels
+            if self._labeller
+            else label_episodes(context, self._store, task.functions, config, self._steps, share)
+        )
         self._fingerprints = [
             fingerprint(
-                context, reward, {number: each[:, member] for number, each in self._labels.items()}, self._steps
+                context, reward, dict(zip(self._labels, self._labels_of(member), strict=True)), self._steps, self._goals
             )
-            for member, reward in enumerate(rewards)
+            for member, reward in enumerate(self._rewards)
         ]
         self._model = (saved or load_model(context, self._steps, request.config))[1]
         self._work = context.folder.adaptations / f"unfinished-{self._digest()}"
@@ -91,6 +100,8 @@ class Adaptation:
                 only_writer(self._work, f"Another process is making this very adaptation, in {self._work}.")
             )
             dataset = self._dataset()
+            if request.origin:
+                request.origin.check_task(TaskShape.of(dataset))
             if request.origin and request.afresh and request.origin.is_unlike(self._model, dataset):
                 say("start_from had a very different reward, so this is a preview. Leave it out for a full policy.")
                 self._config = config = request.afresh.override({"adapt.sample": config.adapt.sample})
@@ -119,13 +130,13 @@ class Adaptation:
     def _dataset(self) -> LatentDataset:
         # On threads of its own choice, so that the states are the same for any number of rewards.
         with compute_context(self._config.compute, self._config.seed) as device:
-            encoded, numbers = encoded_replay(self._context.folder, self._store, self._model.to(device), self._steps)
-        chosen = torch.tensor([number in self._labels for number in numbers])
-        return encoded.labelled(list(self._labels.values()), device, chosen)
+            model, avoids = self._model.to(device), bool(self._task.avoid)
+            dataset = labelled_replay(self._context.folder, self._store, model, self._steps, self._labels, avoids)
+            return self._labeller.completed(dataset, model) if self._labeller else dataset
 
     def _digest(self) -> str:
         """The same for the same request, so that it finds what it left unfinished."""
-        request, rewards = self._request, [(reward.name, reward.task) for reward in self._rewards]
+        request, rewards = self._request, [(each.name, each.task, each.role) for each in self._task.functions]
         facts = [without_compute(self._config.flat()), rewards, self._steps, request.shots, request.ending]
         digest = hashlib.sha256(json.dumps([*facts, request.origin and request.origin.record["id"]]).encode())
         for labels in self._labels.values():
@@ -139,20 +150,21 @@ class Adaptation:
         return [each[:, member] for each in self._labels.values()]
 
     def _look_into(self, member: int) -> None:
-        check_observable(self._rewards[member].name, self._explored(), self._labels_of(member))
+        if not self._goals:  # observations alone could not predict a reward of goals
+            check_observable(self._rewards[member].name, self._explored(), self._labels_of(member))
 
     def _finish(self, member: int, module: TaskModule, dataset: LatentDataset, trust: Trust) -> AdaptationFolder:
         """Take one reward's policy out of the batch, give it its shots if any, forecast it and store it."""
         config, request, reward = self._config, self._request, self._rewards[member]
         folder = AdaptationFolder(self._work / str(member))
-        model, weights = self._model, module.task.member_state(member)
+        model, weights, shape = self._model, module.task.member_state(member), module.task.shape
         dataset, tuned = dataset._replace(rewards=dataset.rewards[member : member + 1]), None
         if request.shots:
-            better = self._take_shots(member, weights, folder)
+            better = self._take_shots(member, shape, weights, folder)
             (model, weights, dataset), tuned = better or (model, weights, dataset), bool(better)
             trust = trust_in(model, dataset) if tuned else trust
-        task = self._task_policy(model, weights)
-        starts, actions = self._starts(reward, model, dataset), self._episode_actions
+        task = TaskPolicy.stored(model, config.adapt, shape, weights)
+        starts, actions = self._starts(reward, model, dataset), self._context.episode_actions
         outlook = forecast.forecast(model, task, dataset, starts, actions, module.notes["errors"][member], trust)
         if outlook.warning:
             say(f"{reward.name}: {outlook.warning}")
@@ -160,7 +172,11 @@ class Adaptation:
             "id": uuid.uuid4().hex,
             "time": time.time(),
             "reward": reward.name,
+            "function": reward.own_name,
             "reads": reward.reads,
+            "shape": shape._asdict(),
+            "goals": self._goals and ("box" if self._goals.is_box else "set"),
+            "avoid": self._task.avoid and {"name": self._task.avoid.name, "source": self._task.avoid.source},
             "source": reward.source,
             "fingerprint": self._fingerprints[member],
             "ending": "goal" if request.may_end(reward) else "failure",
@@ -176,29 +192,20 @@ class Adaptation:
             "forecast": dataclasses.asdict(outlook),
             "evaluations": [],
         }
-        write_tensors(
-            folder.weights, prefixed("model", model.state_dict() if tuned else {}) | prefixed("task", weights)
-        )
+        own = prefixed("task", weights) | ({"goals": torch.from_numpy(self._goals.values)} if self._goals else {})
+        write_tensors(folder.weights, prefixed("model", model.state_dict() if tuned else {}) | own)
         rows = [{name: each if name == "steps" else each[member] for name, each in row.items()} for row in module.rows]
         write_rows(folder.metrics, rows)
         folder.write(record)
         return folder
 
-    def _task_policy(self, model: WorldModel, weights: dict[str, Tensor]) -> TaskPolicy:
-        task = TaskPolicy(model, self._config.adapt)
-        task.load_state_dict(weights)
-        return task
-
     def _label(self) -> str:
-        if self._config.task_weight:
-            return "supervised"
-        if self._request.origin and self._request.origin.record["label"] == "few-shot":
-            return "few-shot"
-        # Nothing is known of how a dataset was gathered, so what follows from one is not called zero-shot.
-        return "few-shot" if self._request.shots else "offline" if self._config.explorer == DATASET else "zero-shot"
+        explored, origin = self._context.label, self._request.origin
+        took_shots = self._request.shots or (origin and origin.record["label"] == "few-shot")
+        return "few-shot" if took_shots and explored in ("zero-shot", "offline") else explored
 
     def _take_shots(
-        self, member: int, weights: dict[str, Tensor], folder: AdaptationFolder
+        self, member: int, shape: TaskShape, weights: dict[str, Tensor], folder: AdaptationFolder
     ) -> tuple[WorldModel, dict[str, Tensor], LatentDataset] | None:
         """The fine-tuned model, policy and dataset, if the episodes show that they are better."""
         context, reward, model = self._context, self._rewards[member], copy.deepcopy(self._model)
@@ -207,7 +214,8 @@ class Adaptation:
             task = few_shot.Task(
                 context.environment(reward), label, self._request.may_end(reward), self._explored, labels
             )
-            checkpoint, policy = self._work / f"shots-{member}.safetensors", self._task_policy(model, weights)
+            checkpoint = self._work / f"shots-{member}.safetensors"
+            policy = TaskPolicy.stored(model, self._config.adapt, shape, weights)
             module = few_shot.FewShotModule(
                 checkpoint, model, policy, task, self._request.shots, store, self._config, context.folder
             )
@@ -218,17 +226,6 @@ class Adaptation:
         reason = "its episodes showed no gain from fine-tuning" if len(store) > 1 else "one episode can show no gain"
         say(f"{reward.name}: {reason}, so the zero-shot policy is kept.")
         return None
-
-    @cached_property
-    def _episode_actions(self) -> int:
-        """How many actions an evaluated episode has, unless it terminates."""
-        config, steps = self._config, self._context.folder.manifest["episode_steps"]
-        if not steps:  # the environment states no time limit, but may have shown one
-            episodes = self._store.read(self._steps, without=BULK)
-            if shown := [len(each) for each in episodes if each.truncated or config.explorer == DATASET]:
-                return max(shown)
-        limit = config.collect.episode_limit
-        return -(-min(steps or limit, limit) // config.repeat)
 
     def _starts(self, reward: Reward, model: WorldModel, dataset: LatentDataset) -> Tensor:
         """The explored episodes' first states, unless the task has its own: then it is reset, and never stepped."""

@@ -11,7 +11,8 @@ import torch
 
 from tasks.episodes import Episode
 from tasks.errors import RunError
-from worldmodel.adaptation.dataset import EncodedEpisodes, encode_episodes
+from worldmodel.adaptation.dataset import EncodedEpisodes, LatentDataset, encode_episodes
+from worldmodel.adaptation.labels import Labels
 from worldmodel.core.world_model import WorldModel
 from worldmodel.progress import track
 from worldmodel.runs.adaptations import writing_beside
@@ -22,6 +23,16 @@ from worldmodel.runs.folder import RunFolder, versions
 
 _PREFIX, _KEPT, _PROBED_ACTIONS = "encoded-", 2, 4
 _UNREADABLE = (OSError, ValueError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile)
+
+
+def labelled_replay(
+    run: RunFolder, store: EpisodeStore, model: WorldModel, steps: int, labels: Labels, avoids: bool = False
+) -> LatentDataset:
+    """The episodes that have `labels`, on the model's device."""
+    encoded, numbers = encoded_replay(run, store, model, steps)
+    return encoded.labelled(
+        list(labels.values()), model.device, torch.tensor([each in labels for each in numbers]), avoids
+    )
 
 
 def encoded_replay(

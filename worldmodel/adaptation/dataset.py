@@ -12,7 +12,24 @@ from worldmodel.core.world_model import WorldModel
 
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 50_000, 200_000_000
 _SPREAD_EVERY = 10
+_HINDSIGHT_SHARE, _HINDSIGHT_ACTIONS = 0.5, 20
 _LARGEST_HALF = torch.finfo(torch.float16).max
+
+
+class GoalLabels(NamedTuple):
+    labelled: Tensor
+    """[K, N, G], the goals that each row was labelled for. The first were drawn at random."""
+    rewards: Tensor
+    """[K, N]"""
+    reached: Tensor
+    """[N, G], a goal that each row achieves, or comes near."""
+    pool: Tensor
+    """[P, G], a sample of the goals."""
+    last: Tensor
+    """[N], the last row of each row's episode."""
+
+    def draw(self, *shape: int) -> Tensor:
+        return self.pool[torch.randint(len(self.pool), shape, device=self.pool.device)]
 
 
 class LatentDataset(NamedTuple):
@@ -34,6 +51,33 @@ class LatentDataset(NamedTuple):
     """The first states of the episodes that began at one of the task's own."""
     spread: float
     """The ensemble's mean disagreement on these transitions."""
+    violated: Tensor | None = None
+    """[K, N], 1 where the action broke the constraint. K is 1 without goals."""
+    goals: GoalLabels | None = None
+
+    def with_labels(self, labels: list[np.ndarray], avoids: bool) -> "LatentDataset":
+        """From each episode's [T, M]. With `avoids`, the last column is the constraint's."""
+        values = torch.as_tensor(np.concatenate(labels).T.copy(), device=self.latent.device)
+        return self._replace(
+            rewards=values[: len(values) - avoids], violated=(values[-1:] > 0).float() if avoids else None
+        )
+
+    def labels_at(self, rows: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        """For `rows` [M, B]: one of the goals that each was labelled for, its reward, and whether it violated."""
+        if not self.goals:
+            return None, self.rewards.gather(1, rows), None if self.violated is None else self.violated[0, rows]
+        at = torch.randint_like(rows, len(self.goals.rewards)), rows
+        return self.goals.labelled[at], self.goals.rewards[at], None if self.violated is None else self.violated[at]
+
+    def goals_from(self, rows: Tensor) -> Tensor | None:
+        """Goals to practise from these rows: any, or in hindsight one that the episode went on to reach."""
+        if not self.goals:
+            return None
+        chance, ahead = torch.rand(2, *rows.shape, device=rows.device)
+        later = torch.minimum(rows + (-_HINDSIGHT_ACTIONS * (1 - ahead).log()).long(), self.goals.last[rows])
+        return torch.where(
+            chance[..., None] < _HINDSIGHT_SHARE, self.goals.reached[later], self.goals.draw(*rows.shape)
+        )
 
     def states(self, rows: Tensor) -> Tensor:
         """The latent states [..., F] of `rows` [...], in float32."""
@@ -68,16 +112,20 @@ class EncodedEpisodes(NamedTuple):
     spread: Tensor
     """The ensemble's mean disagreement."""
 
-    def labelled(self, labels: list[np.ndarray], device: torch.device, chosen: Tensor | None = None) -> LatentDataset:
-        """`labels` holds the rewards [T, M] of each episode, or of those for which `chosen` [E] is true."""
+    def labelled(
+        self, labels: list[np.ndarray], device: torch.device, chosen: Tensor | None = None, avoids: bool = False
+    ) -> LatentDataset:
+        """`labels` are for each episode, or for those for which `chosen` [E] is true."""
         some = slice(None) if chosen is None or chosen.all() else chosen  # a slice copies nothing
         rows = some if isinstance(some, slice) else some.repeat_interleave(self.length)
         length, terminal = self.length[some], torch.zeros(int(self.length[some].sum()))
         terminal[length.cumsum(0) - 1] = self.terminated[some].float()
-        rewards, numbers = torch.as_tensor(np.concatenate(labels).T.copy()), torch.repeat_interleave(length)
-        parts = self.latent[rows], self.action[rows], rewards, terminal, numbers, self.first[~self.restored]
+        numbers = torch.repeat_interleave(length)
+        parts = self.latent[rows], self.action[rows], torch.empty(0), terminal, numbers, self.first[~self.restored]
         spread = (self.spread[some] * length).sum() / length.sum()
-        return LatentDataset._make([*(part.to(device) for part in parts), spread.item()])
+        return LatentDataset._make([*(part.to(device) for part in parts), spread.item(), None, None]).with_labels(
+            labels, avoids
+        )
 
 
 def encode(model: WorldModel, episodes: Iterable[Episode], labels: list[np.ndarray]) -> LatentDataset:

@@ -105,7 +105,7 @@ class FewShotModule(PhasedModule):
     def _take_up_model(self, seen: int) -> None:
         self.model.load_state_dict(self.learner.average.state_dict())
         dataset = self._weighted(seen)[0]
-        self.tuned.reward.calibrate(dataset.rewards, dataset.offsets([self._task.may_end]))
+        self.tuned.calibrate(dataset, [self._task.may_end])
 
     def _weighted(self, seen: int) -> tuple[LatentDataset, torch.Tensor]:
         if not self._encoded or self._encoded[0] != seen:

@@ -65,18 +65,20 @@ def forecast(
 
     Episodes last for `actions`, unless they terminate.
     """
-    rewards = dataset.rewards[0]
+    rewards = dataset.goals.rewards if dataset.goals else dataset.rewards
     low, high, std = rewards.min().item(), rewards.max().item(), rewards.std(correction=0).item()
     rewarded = int((rewards > (low + high) / 2).sum())
-    best, terminates = dataset.episode.bincount(rewards).max().item(), bool(dataset.terminal.any())
+    best, terminates = dataset.episode.bincount(rewards[0]).max().item(), bool(dataset.terminal.any())
     warning = _warning(low, high, rewarded, terminates and low != task.reward.offset.item())
+    if dataset.violated is not None and not dataset.violated.any():
+        warning = warning or "Exploration never broke this constraint, so the policy has not learned where it lies."
     expected = least = most = spread = None
     if task.settings.updates:
-        imagined = _imagine_episodes(model, task, dataset, starts, actions, (low, high))
+        imagined = _imagine_episodes(model, task, dataset, starts, actions)
         # Real critics give a second opinion, which the model's drift does not enter. They know no ending's worth.
         second = imagined.valued if task.settings.values == "real" and not terminates else imagined.earned
         expected, spread = (imagined.earned + second) / 2, imagined.disagreement / dataset.spread
-        floor, ceiling = imagined.length * low, imagined.length * high
+        floor, ceiling = imagined.bounds
         margin = abs(second - expected) + (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * (expected - floor)
         least, most = max(expected - margin, floor), min(expected + margin, ceiling)
         if expected - best > _FAR_BEYOND * (ceiling - floor) and trust.values == "real":
@@ -85,7 +87,7 @@ def forecast(
         expected_return=expected,
         best_explored_return=best,
         rewarded_actions=rewarded,
-        rewarded_share=rewarded / len(rewards),
+        rewarded_share=rewarded / rewards.numel(),
         reward_error=reward_error / std if reward_error is not None and high > low else None,
         disagreement=spread,
         warning=warning,
@@ -102,28 +104,43 @@ class _Imagined(NamedTuple):
     earned: float
     valued: float
     """The return with each reward replaced by the critics' value, which is the average of the rewards that follow."""
-    length: float
+    bounds: list[float]
+    """The returns with the lowest and with the highest rewards that were seen."""
     disagreement: float
 
 
 def _imagine_episodes(
-    model: WorldModel, task: TaskPolicy, dataset: LatentDataset, latent: Tensor, length: int, seen: tuple[float, float]
+    model: WorldModel, task: TaskPolicy, dataset: LatentDataset, latent: Tensor, length: int
 ) -> _Imagined:
     """Past the longest rollout, its last step is carried on."""
     surprises, terminates, head = _real_surprises(model, dataset), bool(dataset.terminal.any()), task.reward
     alive, steps = latent.new_ones(len(latent)), []
+    context = task.context(dataset.goals.draw(len(latent)) if dataset.goals else None)
     for _ in range(min(length, _LONGEST_ROLLOUT)):
-        action = task.policy.act(latent, latent, explore=False)[0]
+        before, action = latent, task.policy.act(latent, latent, False, context=context)[0]
         noise = surprises[torch.randint(len(surprises), (len(latent),), device=latent.device)]
-        steps.append((latent, action, alive, latent := model.dynamics.imagine_step(latent, action, noise)))
-        if terminates:  # elsewhere the head's small doubts would add up over a long episode
-            alive = alive * model.continues(latent)
-    before, actions, weights, after = (torch.cat(each) for each in zip(*steps, strict=True))
+        latent = model.dynamics.imagine_step(latent, action, noise)
+        # Where nothing terminates, the head's small doubts would add up over a long episode.
+        ending = 1 - model.continues(latent) if terminates else torch.zeros_like(alive)
+        steps.append((before, action, alive, ending, latent))
+        alive = alive * (1 - ending)
+    before, actions, weights, ending, after = (torch.cat(each) for each in zip(*steps, strict=True))
     weights[-len(latent) :] *= 1 + length - len(steps)
-    earned, valued = head.predict(after[None]), task.policy.value(before[None]) * head.scale + head.offset
-    measures = torch.cat([earned.clamp(*seen), valued.clamp(*seen), model.disagreement(before, actions)[None]])
-    (*returns, spread), lived = (measures.double() @ weights.double() / len(latent)).tolist(), weights.sum().item()
-    return _Imagined(returns[0], returns[1], lived / len(latent), spread * len(latent) / lived)
+    context = None if context is None else context.repeat(len(steps), 1)
+    low, high = _range_of_rewards(dataset, ending)
+    earned = head.predict(after[None], context, ending)
+    valued = task.policy.value(before[None], context) * head.scale + head.offset
+    measures = [earned.clamp(low, high), valued.clamp(low, high), low, high, model.disagreement(before, actions)[None]]
+    totals = (torch.cat(measures).double() @ weights.double() / len(latent)).tolist()
+    return _Imagined(totals[0], totals[1], totals[2:4], totals[4] * len(latent) / weights.sum().item())
+
+
+def _range_of_rewards(dataset: LatentDataset, ending: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the most [1, N] that steps with these chances of terminating can earn, as far as was seen."""
+    rewards, ends = dataset.goals.rewards if dataset.goals else dataset.rewards, dataset.terminal > 0
+    going, last = (torch.stack((rewards[:, rows] if rows.any() else rewards).aminmax()) for rows in (~ends, ends))
+    low, high = torch.lerp(going[:, None, None], last[:, None, None], ending.double())
+    return low, high
 
 
 def _real_surprises(model: WorldModel, dataset: LatentDataset) -> Tensor:

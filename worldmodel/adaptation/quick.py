@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tasks.errors import UserError
 from worldmodel.adaptation.dataset import LatentDataset
-from worldmodel.adaptation.task_policy import TaskPolicy
+from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.checkpoints import digest_of
 from worldmodel.runs.config import Config
@@ -50,9 +50,18 @@ class Origin(NamedTuple):
     model: str
     """The digest of its world model."""
 
+    @property
+    def shape(self) -> TaskShape:
+        return TaskShape(**self.record["shape"])
+
+    def check_task(self, shape: TaskShape) -> None:
+        for name, what in (("goal_size", "goals of the same size"), ("avoids", "a constraint")):
+            if getattr(shape, name) != getattr(self.shape, name):
+                raise UserError(f"start_from and the new task must both have {what}, or neither. Leave it out.")
+
     def settings(self) -> dict[str, Any]:
         """How its networks were made and trained, but not for how long or how hastily."""
-        effort = {_RATE, *(_PREVIEW if self.record.get("preview") else _GOING_ON).limits}
+        effort = {_RATE, *(_PREVIEW if self.record["preview"] else _GOING_ON).limits}
         flat = self.config.flat()
         return {name: value for name, value in flat.items() if name.startswith("adapt.") and name not in effort}
 
@@ -63,16 +72,17 @@ class Origin(NamedTuple):
     @torch.no_grad()
     def is_unlike(self, model: WorldModel, dataset: LatentDataset) -> bool:
         """Whether any of the new rewards hardly correlates with its own. A few gentle updates cannot turn it round."""
-        task = TaskPolicy.stored(model, self.config.adapt, self.weights)
+        task = TaskPolicy.stored(model, self.config.adapt, self.shape, self.weights)
         rows = torch.arange(0, len(dataset.latent), len(dataset.latent) // _COMPARED_ROWS + 1, device=model.device)
-        values = torch.cat([task.reward(dataset.states(rows)[None]).double(), dataset.rewards[:, rows]])
+        context = task.context(dataset.goals.labelled[0, rows] if dataset.goals else None)
+        values = torch.cat([task.reward(dataset.states(rows)[None], context).double(), dataset.rewards[:, rows]])
         return bool((values.corrcoef()[0, 1:] < _ALIKE).any())
 
     def check_fits(self, model: WorldModel, config: Config) -> None:
         if config.adapt.values == "auto":
             raise UserError(f"With start_from, adapt.values must be that policy's: {self.config.adapt.values}.")
         with torch.random.fork_rng(devices=[]):
-            wanted = TaskPolicy(model, config.adapt).state_dict()
+            wanted = TaskPolicy(model, config.adapt, shape=self.shape).state_dict()
         if _shapes(wanted) != _shapes(self.weights):
             changed = self.config.differences(config).items()
             listed = ", ".join(f"{name}={old}" for name, (old, _) in changed if name in self.settings())
@@ -81,10 +91,14 @@ class Origin(NamedTuple):
             )
 
     def load_into(self, task: TaskPolicy) -> None:
-        """Give every member these weights. Each keeps the calibration of its own reward."""
+        """Give every member these weights. Each keeps the calibration of its own reward.
+
+        Where only one of the two has seen an episode terminate, the reward head's last layer starts anew.
+        """
         state = task.state_dict()
         kept = {name: each for name, each in self.weights.items() if name.rpartition(".")[2] not in _CALIBRATION}
-        task.load_state_dict(state | {name: each.expand_as(state[name]) for name, each in kept.items()})
+        fitting = {name: each for name, each in kept.items() if each.shape[1:] == state[name].shape[1:]}
+        task.load_state_dict(state | {name: each.expand_as(state[name]) for name, each in fitting.items()})
 
 
 def quickened(config: Config, rewards: int, preview: bool, going_on: bool) -> Config:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.observability import SUSPECT_ERROR
-from worldmodel.adaptation.task_policy import TaskPolicy
+from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.config import AdaptSettings
 from worldmodel.training.phases import PhasedModule, once
 
-_HELD_OUT_EVERY = 10
+_HELD_OUT_EVERY, _RARE_SHARE = 10, 0.05
 _REWARDED_SHARE = 0.3
 """The share of the reward head's batches that is drawn in proportion to reward, so that rare rewards are fitted."""
 
@@ -29,17 +31,15 @@ class TaskModule(PhasedModule):
     ) -> None:
         super().__init__(checkpoint, model.device)
         self._dataset, self._look_into = dataset, look_into
-        self.task = task = TaskPolicy(model, settings, len(may_end))
-        task.reward.calibrate(dataset.rewards, dataset.offsets(may_end))
+        self.task = task = TaskPolicy(model, settings, len(may_end), TaskShape.of(dataset))
+        task.calibrate(dataset, list(may_end))
         self._held_out, last = dataset.episode % _HELD_OUT_EVERY == 1, settings.reward_updates // 4
         self.notes["errors"] = [None] * len(may_end)
         # The heads are measured on every tenth episode, and only then finish on all.
         self.phases = [
-            task.reward_phase(
-                lambda: (dataset, dataset.weights(_REWARDED_SHARE) * ~self._held_out), settings.reward_updates - last
-            ),
+            task.reward_phase(lambda: (dataset, _for_heads(dataset) * ~self._held_out), settings.reward_updates - last),
             once("Checking the reward", self._check_rewards),
-            task.reward_phase(lambda: (dataset, dataset.weights(_REWARDED_SHARE)), last),
+            task.reward_phase(lambda: (dataset, _for_heads(dataset)), last),
             task.policy_phase(lambda: (dataset, dataset.weights(settings.rewarded_starts)), settings.updates),
         ]
 
@@ -51,3 +51,9 @@ class TaskModule(PhasedModule):
             of_a_constant = (rewards[:, held_out] - rewards[:, ~held_out].mean(1, keepdim=True)).square().mean(1).sqrt()
             for member in (errors > SUSPECT_ERROR * of_a_constant.minimum(rewards.std(1))).nonzero()[:, 0].tolist():
                 self._look_into(member)
+
+
+def _for_heads(dataset: LatentDataset) -> Tensor:
+    """Terminations and violations may be rare too."""
+    rare = [dataset.terminal, *([] if dataset.violated is None else [dataset.violated.amax(0)])]
+    return dataset.weights(_REWARDED_SHARE) + sum(_RARE_SHARE * each / each.sum().clamp(min=1) for each in rare)

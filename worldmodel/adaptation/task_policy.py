@@ -1,14 +1,15 @@
 """Reward heads and task policies for M rewards, trained as one batch on a frozen world model."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from planners.actor_critic import ActorCritic
 from planners.real_values import RealSteps, RealValueActorCritic
-from planners.reward_head import RewardHead
-from planners.reward_streams import TaskReward
+from planners.reward_head import Constraint, RewardHead
+from planners.reward_streams import Avoidance, RewardStream, TaskReward
 from worldmodel.adaptation.dataset import LatentDataset, sample_indices
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.world_model import WorldModel
@@ -20,30 +21,79 @@ Weighted = Callable[[], tuple[LatentDataset, Tensor]]
 """Gives a dataset, and each member's weights [M, N] for sampling its rows."""
 
 
+class TaskShape(NamedTuple):
+    """What a task adds to a policy's networks. One with goals or a constraint has one member."""
+
+    goal_size: int = 0
+    avoids: bool = False
+    endings: bool = False
+    """Whether episodes terminate."""
+
+    @classmethod
+    def of(cls, dataset: LatentDataset) -> "TaskShape":
+        goal_size = dataset.goals.pool.shape[1] if dataset.goals else 0
+        return cls(goal_size, dataset.violated is not None, bool(dataset.terminal.any()))
+
+
 class TaskPolicy(nn.Module):
     """Every tensor in its state has the member as its first axis, so one reward's policy is a slice."""
 
-    def __init__(self, model: WorldModel, settings: AdaptSettings, members: int = 1) -> None:
+    goal_mean: Tensor
+    goal_std: Tensor
+
+    def __init__(
+        self, model: WorldModel, settings: AdaptSettings, members: int = 1, shape: TaskShape | None = None
+    ) -> None:
         super().__init__()
-        self.settings = settings
-        self._heads = [head := RewardHead(model, settings.actor.units, members)]  # its weights are the policy's
+        self.settings, self.shape = settings, (shape := shape or TaskShape())
+        actor, size = settings.actor, shape.goal_size
+        head = RewardHead(model, actor.units, members, size, shape.endings)
+        constraint = Constraint(model, actor.units, size) if shape.avoids else None
+        self._heads = head, constraint  # their weights are the policy's
+        streams: list[RewardStream] = [TaskReward(head), *([Avoidance(constraint)] if constraint else [])]
         self.policy = (
-            RealValueActorCritic(model, head, settings.actor, members)
+            RealValueActorCritic(model, head, actor, members, size, constraint)
             if settings.values == "real"
-            else ActorCritic(model, [TaskReward(head)], settings.actor, members)
+            else ActorCritic(model, streams, actor, members, size)
         )
+        if size:
+            self.register_buffer("goal_mean", torch.zeros(1, size, device=model.device))
+            self.register_buffer("goal_std", torch.ones(1, size, device=model.device))
 
     @classmethod
-    def stored(cls, model: WorldModel, settings: AdaptSettings, weights: dict[str, Tensor]) -> "TaskPolicy":
+    def stored(
+        cls, model: WorldModel, settings: AdaptSettings, shape: TaskShape, weights: dict[str, Tensor]
+    ) -> "TaskPolicy":
         """One reward's policy, with these weights. The CPU's random state stays as it is."""
         with torch.random.fork_rng(devices=[]):
-            task = cls(model, settings)
+            task = cls(model, settings, shape=shape)
         task.load_state_dict(weights)
         return task
 
     @property
     def reward(self) -> RewardHead:
         return self._heads[0]
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self._heads[1]
+
+    def context(self, goal: Tensor | None) -> Tensor | None:
+        """Goals [..., G] as the networks read them."""
+        return None if goal is None else (goal - self.goal_mean) / self.goal_std
+
+    def gain(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
+        """What the policy seeks from arriving in a state: its reward, less the price of a violation."""
+        reward = self.reward.forward(latent, context)
+        return reward + self.constraint.price * self.constraint.forward(latent, context) if self.constraint else reward
+
+    def calibrate(self, dataset: LatentDataset, may_end: list[bool]) -> None:
+        self.reward.calibrate(dataset.rewards, dataset.offsets(may_end))
+        if dataset.goals:
+            std, mean = torch.std_mean(dataset.goals.pool, 0, correction=0)
+            self.goal_mean.copy_(mean)
+            # A value that hardly varies, such as a height on a table, is not blown up.
+            self.goal_std.copy_(std.clamp(min=0.05 * std.max().item() or 1))
 
     def member_state(self, member: int) -> dict[str, Tensor]:
         return {name: tensor[member : member + 1] for name, tensor in self.state_dict().items()}
@@ -55,11 +105,15 @@ class TaskPolicy(nn.Module):
 
             def update() -> Metrics:
                 rows = sample_indices(cumulative, self.settings.reward_batch)
-                return {"reward/loss": self.reward.fit(dataset.states(rows), dataset.rewards.gather(1, rows))}
+                (goals, rewards, violated), latent = dataset.labels_at(rows), dataset.states(rows)
+                metrics = {"reward/loss": self.reward.fit(latent, rewards, self.context(goals), dataset.terminal[rows])}
+                if self.constraint and violated is not None:
+                    metrics["constraint/loss"] = self.constraint.fit(latent, violated, self.context(goals))
+                return metrics
 
             return update
 
-        return Phase("Fitting the reward", updates, prepare, [self.reward.optimiser])
+        return Phase("Fitting the reward", updates, prepare, [head.optimiser for head in self._heads if head])
 
     def policy_phase(self, data: Weighted, updates: int) -> Phase:
         def prepare() -> Update:
@@ -71,24 +125,41 @@ class TaskPolicy(nn.Module):
                 if isinstance(self.policy, RealValueActorCritic):
                     count *= _REAL_STATES_PER_START
                     for _ in range(_CRITIC_UPDATES):
-                        metrics = self.policy.fit_values(self._real_steps(dataset, sample_indices(cumulative, count)))
+                        metrics = self.policy.fit_values(*self._real_steps(dataset, sample_indices(cumulative, count)))
                 rows = sample_indices(cumulative, count)
-                return metrics | self.policy.improve(dataset.states(rows), dataset.terminal[rows])
+                context = self.context(dataset.goals_from(rows))
+                return metrics | self.policy.improve(dataset.states(rows), dataset.terminal[rows], context)
 
             return update
 
         optimisers = [self.policy.actor_optimiser, self.policy.critic_optimiser]
         return Phase("Training the policy", updates, prepare, optimisers)
 
-    def _real_steps(self, dataset: LatentDataset, rows: Tensor) -> RealSteps:
+    def _real_steps(self, dataset: LatentDataset, rows: Tensor) -> tuple[RealSteps, Tensor | None]:
+        """A real step has labels for few goals, so with goals the heads give its rewards."""
         pairs = torch.stack([rows, (rows + 1).clamp(max=len(dataset.latent) - 1)], 1)
-        rewards = self.reward.to_unit_scale(dataset.rewards.gather(1, pairs.flatten(1))).view_as(pairs)
+        latent, terminal, context = (
+            dataset.states(pairs),
+            dataset.terminal[pairs],
+            self.context(dataset.goals_from(rows)),
+        )
         joined = (dataset.episode[pairs[:, 1]] == dataset.episode[rows]) & (pairs[:, 1] > rows)
-        return RealSteps(dataset.states(pairs), rewards, dataset.terminal[pairs], joined)
+        of_pairs = None if context is None else context[:, None]
+        if context is None:
+            rewards = [self.reward.to_unit_scale(dataset.rewards.gather(1, pairs.flatten(1))).view_as(pairs)]
+        else:
+            rewards = [self.reward(latent, of_pairs, terminal)]
+        rewards += [self.constraint(latent, of_pairs)] if self.constraint else []
+        return RealSteps(latent, torch.stack(rewards), terminal, joined), context
 
     @torch.no_grad()
     def reward_error(self, dataset: LatentDataset, rows: Tensor) -> Tensor:
         """Each head's root-mean-square error [M] on `rows`, in the reward's own units."""
-        parts = (dataset.states(part).expand(self.policy.members, -1, -1) for part in rows.split(8192))
-        predicted = torch.cat([self.reward.predict(part) for part in parts], 1)
+
+        def predict(part: Tensor) -> Tensor:
+            context = self.context(dataset.goals.labelled[0, part] if dataset.goals else None)
+            latent = dataset.states(part).expand(self.policy.members, -1, -1)
+            return self.reward.predict(latent, context, dataset.terminal[part])
+
+        predicted = torch.cat([predict(part) for part in rows.split(8192)], 1)
         return (predicted - dataset.rewards[:, rows]).square().mean(1).sqrt()

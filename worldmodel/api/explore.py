@@ -8,11 +8,13 @@ from typing import Any
 
 from tasks.envs.registry import Factory
 from tasks.errors import RunError, UserError
+from tasks.rewards.base import RewardLike
 from worldmodel.api.run import Run
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.exploration import distributed, preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
+from worldmodel.exploration.inheritance import Parent
 from worldmodel.exploration.spec import prepare, preset_for, resolve
 from worldmodel.exploration.train import train
 from worldmodel.export import minari
@@ -38,6 +40,8 @@ def explore(
     preset: str | None = None,
     config: str | Path | None = None,
     env_kwargs: Mapping[str, Any] | str | None = None,
+    start_from: Run | str | Path | None = None,
+    toward: RewardLike | None = None,
     callbacks: Callbacks = None,
     logger: Loggers = None,
     **settings: Any,
@@ -48,15 +52,21 @@ def explore(
     `env_kwargs` are passed to it. The keyword `settings`, such as `steps=500_000` or `model={"units": 256}`, override
     the YAML file `config`, which overrides the `preset`. `callbacks` and `logger` take Lightning's own. When a
     callback stops the run before its budget, the same call goes on from there.
+
+    `start_from` is a run to go on from, which stays as it is. The new run begins with its model, and with its episodes
+    if the robot is the same. `steps` counts only new ones. `toward` is a reward that steers the curiosity, so what is
+    adapted from this run is labelled steered, and not zero-shot.
     """
     folder, hooks = RunFolder(out), Hooks.of(callbacks, logger)
-    spec, entries, description = prepare(folder, resolve(env, folder, preset, gather(config, settings), env_kwargs))
+    parent = start_from.path if isinstance(start_from, Run) else start_from
+    resolved = resolve(env, folder, preset, gather(config, settings), env_kwargs, parent, toward)
+    spec, entries, description = prepare(folder, resolved)
     spec = spec._replace(hooks=hooks)
     if node := distributed.node_rank(spec.config):
         if not _is_finished(spec) and (number := distributed.train_ranks(spec, node, None)):
             raise Interrupted(number)
     else:
-        lead(spec, entries, description)
+        lead(spec, entries, description, resolved.parent)
     return Run(out, env)
 
 
@@ -95,7 +105,17 @@ def import_minari(
             )
     with folder.writing():
         if not resumes:
-            _begin(folder, entries | {"config": chosen.flat(), "env_kwargs": {}, "episode_steps": None})
+            _begin(
+                folder,
+                entries
+                | {
+                    "config": chosen.flat(),
+                    "env_kwargs": {},
+                    "episode_steps": None,
+                    "start_from": None,
+                    "toward": None,
+                },
+            )
         if not folder.progress().steps:
             store, steps = folder.episodes(), 0
             store.rewind(0)  # these are from an import of this dataset that was stopped
@@ -111,7 +131,7 @@ def import_minari(
     return run
 
 
-def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> None:
+def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str, parent: Parent | None = None) -> None:
     """Do the first node's part of an exploration. It alone writes the folder and sends it to MLflow."""
     folder, config = spec.folder, spec.config
     with folder.writing(), Tracker(folder) as tracker:
@@ -121,6 +141,12 @@ def lead(spec: ExplorationSpec, entries: dict[str, Any], description: str) -> No
             folder.update_manifest(status="FINISHED")
             say(f"{folder.path} already has {folder.progress().steps:,} steps. A larger budget goes on from there.")
             return
+        if (record := folder.manifest.get("start_from")) and not (
+            folder.progress().steps or folder.first_weights.exists()
+        ):
+            if not parent:
+                raise UserError(f"{folder.path} was stopped while it copied {record['name']}. Give start_from again.")
+            parent.bequeath(folder, config)
         say(description)
         if folder.progress().steps and not folder.metrics.exists():
             say(f"{folder.metrics} is missing, so the curves begin again from here.")

@@ -10,8 +10,8 @@ import numpy as np
 
 from tasks.coverage import CellOf
 from tasks.errors import UserError
-from tasks.spaces.observations import ImageSpec
-from worldmodel.adaptation.identity import data_of
+from tasks.spaces.observations import ImageSpec, Spaces
+from worldmodel.adaptation.identity import built_in_reward, data_of
 from worldmodel.api.policy import Policy
 from worldmodel.evaluation.exploration_stats import (
     RANDOM_STEPS,
@@ -28,7 +28,7 @@ from worldmodel.report.video import Video
 from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.atomic import write_atomically
 from worldmodel.runs.context import RunContext
-from worldmodel.runs.folder import read_json, versions, write_json
+from worldmodel.runs.folder import read_json, reading, versions, write_json
 from worldmodel.runs.summary import by_environment, summarise
 from worldmodel.tracking.background import sync_now
 from worldmodel.training.offline import load_model
@@ -76,7 +76,7 @@ def _newest(adaptations: list[AdaptationFolder]) -> list[AdaptationFolder]:
     most: dict[Any, Any] = {}
     data = {each: (steps, sample or math.inf) for each in adaptations for steps, sample in [data_of(each.record)]}
     for folder in sorted(adaptations, key=data.__getitem__):
-        kind = tuple(folder.record[name] for name in ("reward", "source", "shots", "ending"))
+        kind = tuple(str(folder.record[name]) for name in ("reward", "source", "shots", "ending", "goals", "avoid"))
         if most.get(kind) != data[folder]:  # fingerprints can be compared only on the same episodes
             kinds[kind], most[kind] = {}, data[folder]
         kinds[kind][str(folder.record["fingerprint"])] = folder
@@ -84,12 +84,10 @@ def _newest(adaptations: list[AdaptationFolder]) -> list[AdaptationFolder]:
 
 
 def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
-    record, reward = folder.record, None
-    if record["reads"] == "task":  # for its start states. A bare name is looked up, and never imported
-        with suppress(UserError):
-            reward = context.reward(record["reward"].partition("#")[0].replace(":", ""))
+    record, reward = folder.record, built_in_reward(context, folder)  # for its start states
     newest = {(each.get("env"), each["planner"]): each for each in record["evaluations"]}
     shown = record | by_environment(newest.values())
+    shown["trajectories"] = _trajectories(context.folder.spaces, folder, shown["evaluations"])
     try:
         saved = folder.path / f"video-{record['planner']}.gif"
         video = (
@@ -98,6 +96,24 @@ def _policy(context: RunContext, folder: AdaptationFolder) -> dict[str, Any]:
         return shown | {"video": video.uri}
     except UserError as error:
         return shown | {"video": None, "no_video": str(error)}
+
+
+def _trajectories(spaces: Spaces, folder: AdaptationFolder, evaluations: list[dict[str, Any]]) -> bytes | None:
+    """The reward and some observed values along the first episodes of the newest evaluation."""
+    name = max(evaluations, key=lambda each: each["time"]).get("trajectories_file") if evaluations else None
+    if not (name and (path := folder.path / Path(name).name).exists()):
+        return None
+    with reading(path), np.load(path) as file:
+        episode, series, seen = file["episode"], {"Reward": file["reward"]}, file["next_observation"]
+    series |= {spaces.name_of(index): seen[:, (~spaces.is_pixel[:index]).sum()] for index in _shown_values(spaces)[:2]}
+    rows = [episode == number for number in range(min(episode.max() + 1, _EPISODES_PREDICTED))]
+    charts = {name: [Line("", np.arange(at.sum()), values[at]) for at in rows] for name, values in series.items()}
+    return figures.panels(charts, "Actions")
+
+
+def _shown_values(spaces: Spaces) -> list[int]:
+    indices = np.flatnonzero(~spaces.is_pixel & ~spaces.is_goal)
+    return list(indices[:: -(-len(indices) // _VALUES_SHOWN) or 1])
 
 
 def _coverage(context: RunContext, steps: int, cell: CellOf | None, rows: list[dict[str, float]]) -> dict[str, Any]:
@@ -146,11 +162,10 @@ def _prediction(context: RunContext) -> dict[str, Any]:
     result = open_loop(model, list(store.read(without=["snapshots"], start=max(len(store) - _EPISODES_PREDICTED, 0))))
     ahead, spaces = np.arange(1, len(result.error) + 1), model.spaces
     errors = [Line("model", ahead, result.error), Line("predicting no change", ahead, result.unchanged_error)]
-    indices = np.flatnonzero(~spaces.is_pixel)
     series = {"truth": result.truth, "predicted": result.predicted}
     values = {
         spaces.name_of(index): [Line(name, ahead, each[:, index]) for name, each in series.items()]
-        for index in indices[:: -(-len(indices) // _VALUES_SHOWN) or 1]
+        for index in _shown_values(spaces)
     }
     return {
         "error": figures.panels({"Error, in standard deviations": errors}, "Actions ahead"),

@@ -1,8 +1,7 @@
 """An explored run, as users hold it."""
 
-import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -13,12 +12,15 @@ from tasks.coverage import CellOf
 from tasks.envs.registry import Factory
 from tasks.episodes import Episode
 from tasks.errors import UserError, unknown_name
-from tasks.rewards.base import Reward, RewardLike
+from tasks.rewards.base import RewardLike
+from tasks.rewards.goals import GoalsLike
 from worldmodel.adaptation.adapt import ENDINGS, Adaptation, AdaptRequest
-from worldmodel.adaptation.identity import choose
+from worldmodel.adaptation.identity import built_in_reward, choose
+from worldmodel.adaptation.imagined_env import ImaginedEnv, imagined_env
 from worldmodel.adaptation.labels import label_episodes
 from worldmodel.adaptation.limits import check_sizes
 from worldmodel.adaptation.quick import PREVIEW, Origin, quickened
+from worldmodel.adaptation.task import Rewards, named_rewards, tasks_of
 from worldmodel.api.policy import Policy, check_planner
 from worldmodel.api.report import write_report
 from worldmodel.core.config_types import checked_count
@@ -27,10 +29,11 @@ from worldmodel.evaluation.exploration_stats import exploration_stats
 from worldmodel.export import minari
 from worldmodel.progress import say
 from worldmodel.report.tables import facts_table
-from worldmodel.runs.adaptations import AdaptationFolder, names_apart
+from worldmodel.runs.adaptations import AdaptationFolder
 from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.overrides import gather
+from worldmodel.runs.policy_weights import remove_policy
 from worldmodel.runs.presets import PRESETS, from_preset
 from worldmodel.runs.summary import summarise
 from worldmodel.tracking.background import sync_now
@@ -86,11 +89,16 @@ class Run:
     @overload
     def adapt(self, reward: RewardLike, **options: Any) -> Policy: ...
     @overload
-    def adapt(self, reward: list[RewardLike] | tuple[RewardLike, ...], **options: Any) -> dict[str, Policy]: ...
+    def adapt(
+        self, reward: list[RewardLike] | tuple[RewardLike, ...] | Mapping[str, RewardLike], **options: Any
+    ) -> dict[str, Policy]: ...
     def adapt(
         self,
-        reward: RewardLike | Sequence[RewardLike],
+        reward: Rewards,
         *,
+        goals: GoalsLike | None = None,
+        avoid: RewardLike | None = None,
+        smooth: float | None = None,
         planner: str = "actor",
         shots: int = 0,
         at: int | str | None = None,
@@ -105,10 +113,14 @@ class Run:
     ) -> Policy | dict[str, Policy]:
         """A policy for `reward`, with no environment step unless `shots` episodes are asked for.
 
-        A list of rewards shares the work, and gives their policies by name. `at` uses the model and the
-        data as they were at that many steps. `preset`, `config` and `settings` choose the `adapt`, `mpc`
-        and `compute` settings and the seed. With `evaluable`, an environment that cannot be made
-        is refused before training.
+        `goals` makes it one policy for a whole family, where the reward takes a goal. They are a `Box`, an array
+        [N, G], or a function that gives the goal which an observation achieves. `avoid` takes what a reward takes, and
+        is true where the policy must not be. `smooth` is `adapt.actor.smooth`, the cost of changing the action.
+
+        A list of rewards shares the work, and gives their policies by name. A dict chooses the names.
+        `at` uses the model and the data as they were at that many steps. `preset`, `config` and `settings`
+        choose the `adapt`, `mpc` and `compute` settings and the seed. With `evaluable`, an environment that cannot be
+        made is refused before training.
 
         `preset="preview"` gives a rough policy in seconds, from a sample of the episodes. `start_from` goes on from a
         policy of this run, with a fraction of the work. It is a `Policy`, a stored one's reward name, or its folder.
@@ -118,12 +130,11 @@ class Run:
         it is worth 0.
         `callbacks` and `logger` are Lightning's own, and follow the zero-shot training.
         """
-        several = isinstance(reward, list | tuple)
-        given: Any = reward if several else [reward]
-        rewards = _named_apart([self.context.reward(each) for each in given])
+        rewards = named_rewards(self.context, reward)
+        tasks = tasks_of(self.context, rewards, goals, avoid)
         origin = None if start_from is None else self._origin(start_from)
-        overrides = gather(config, settings)
-        chosen, afresh = self._adapt_configs(len(rewards), preset, overrides, origin, _steps(at))
+        overrides = gather(config, settings | ({} if smooth is None else {"adapt.actor.smooth": smooth}))
+        chosen, afresh = self._adapt_configs(len(tasks[0].rewards), preset, overrides, origin, _steps(at))
         check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
@@ -131,23 +142,25 @@ class Run:
         request = AdaptRequest(
             chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks, preset == PREVIEW, origin, afresh
         )
-        check_sizes(chosen, len(rewards), request.shots)
+        check_sizes(chosen, len(tasks[0].rewards), request.shots)
         if request.shots and not chosen.adapt.updates:
             raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
+        if request.shots and any(each.goals or each.avoid for each in tasks):
+            raise UserError("shots cannot go with goals or avoid. For more experience, explore with start_from.")
         if request.shots or evaluable:
             for each in rewards:
                 self.context.environment(each)
-        folders = Adaptation(self.context, rewards, request).run()
-        sync_now(self.context.folder)
-        policies = {
-            each.name: Policy(self.context, folder, chosen.override(folder.record["settings"]), planner, each)
-            for each, folder in zip(rewards, folders, strict=True)
-        }
-        return policies if several else policies[rewards[0].name]
+        policies = {}
+        for task in tasks:
+            for each, folder in zip(task.rewards, Adaptation(self.context, task, request).run(), strict=True):
+                trained = chosen.override(folder.record["settings"])
+                policies[each.name] = Policy(self.context, folder, trained, planner, each, task.avoid)
+            sync_now(self.context.folder)
+        return policies if isinstance(reward, list | tuple | Mapping) else policies[rewards[0].name]
 
     def policy(
         self,
-        reward: RewardLike | None = None,
+        reward: RewardLike | Mapping[str, RewardLike] | None = None,
         *,
         planner: str | None = None,
         shots: int = 0,
@@ -156,20 +169,37 @@ class Run:
     ) -> Policy:
         """The stored policy for `reward`: the newest of those with `shots` episodes and the most exploration.
 
-        With no reward it is the newest. Your own reward's bare name is enough to act; to evaluate, give the reward.
+        With no reward it is the newest. Your own reward's bare name is enough to act; to evaluate, give the reward,
+        or `{name: reward}`.
         """
         stored = AdaptationFolder.all_in(self.context.folder)
         if reward is None and not stored:
             raise UserError(f"{self.path} has no policy yet. Adapt to a reward first.")
         resolved = None
         try:
-            resolved = None if reward is None else self.context.reward(reward)
+            resolved = None if reward is None else named_rewards(self.context, reward)[0]
         except UserError:
             if not any(each.record["reward"] == reward for each in stored):
                 raise
         reward = stored[-1].record["reward"] if reward is None else reward
         folder = choose(self.context, resolved or str(reward), checked_count("shots", shots), _steps(at))
-        return Policy.stored(self.context, folder, resolved, planner, settings)
+        return Policy.stored(self.context, folder, resolved or built_in_reward(self.context, folder), planner, settings)
+
+    def remove(self, policy: Policy | str | Path) -> Path:
+        """Delete a stored policy, and give the folder that it had. A name must be that of only one."""
+        found = self._stored_as(
+            policy.path if isinstance(policy, Policy) else policy, AdaptationFolder.all_in(self.context.folder)
+        )
+        if len(found) > 1:
+            raise UserError(
+                f"{policy} names {len(found)} policies. Give one: {', '.join(each.path.name for each in found)}."
+            )
+        remove_policy(self.context.folder, found[0])
+        return found[0].path
+
+    def imagined_env(self, reward: RewardLike = "env") -> ImaginedEnv:
+        """The world model as a Gymnasium environment that pays `reward`, in the explored one's own spaces."""
+        return imagined_env(self.context, self.model, self.context.reward(reward))
 
     def report(self, coverage: CellOf | None = None) -> Path:
         """Write the run's HTML page, and log it to MLflow. Its videos and its random baseline step the environment."""
@@ -191,12 +221,18 @@ class Run:
             raise UserError(f"start_from takes a policy, a stored one's reward name or its folder, not {given!r}.")
         stored = AdaptationFolder.readable_in(self.context.folder)[0]
         # By its name alone: the function has usually been edited since.
+        found = self._stored_as(given, stored)
+        folder = sorted(found, key=lambda each: (each.record["steps"], not each.record["shots"]))[-1]
+        return self._origin(Policy.stored(self.context, folder, None, None, {}))
+
+    def _stored_as(self, given: str | Path, stored: list[AdaptationFolder]) -> list[AdaptationFolder]:
+        """Those with this folder, or else with this reward's name."""
         name, path = str(given).rpartition(":")[2], Path(given).expanduser().resolve()
-        for folder in sorted(stored, key=lambda each: (each.record["steps"], not each.record["shots"]))[::-1]:
-            if name in (folder.record["reward"], folder.path.name) or path == folder.path:
-                return self._origin(Policy.stored(self.context, folder, None, None, {}))
+        found = [each for each in stored if name == each.path.name or path == each.path]
+        if found := found or [each for each in stored if name == each.record["reward"]]:
+            return found
         names = sorted({each.record["reward"] for each in stored})
-        raise UserError(f"start_from {str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
+        raise UserError(f"{str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
 
     def _adapt_configs(
         self, rewards: int, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None
@@ -225,10 +261,3 @@ class Run:
 
 def _steps(at: int | str | None) -> int | None:
     return None if at is None else checked_count("at", at, least=1)
-
-
-def _named_apart(rewards: list[Reward]) -> list[Reward]:
-    if not rewards:
-        raise UserError("Give at least one reward.")
-    names = names_apart(reward.name for reward in rewards)
-    return [dataclasses.replace(reward, name=name) for reward, name in zip(rewards, names, strict=True)]

@@ -1,6 +1,7 @@
 """The commands. Each takes the parsed arguments, and returns what `--json` prints."""
 
 import dataclasses
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,18 @@ def explore(arguments: Namespace) -> Result:
 
         folder = RunFolder(arguments.out) if arguments.out else None
         given = gather(arguments.config, arguments.settings)
-        resolved = resolve(arguments.env, folder, arguments.preset, given, arguments.env_kwargs)
+        resolved = resolve(
+            arguments.env, folder, arguments.preset, given, arguments.env_kwargs, arguments.start_from, arguments.toward
+        )
         resolved.refuse_unused()
         if not arguments.env:
             say("Give ENV to see the settings that follow from the environment too, such as action_repeat.")
         return {"config": dataclasses.asdict(resolved.config)}
     if not (arguments.env and arguments.out):
         raise UserError("explore needs an environment and a folder: worldmodel explore dmc/walker --out runs/walker")
-    return worldmodel.explore(arguments.env, **_options(arguments, "out", "preset", "config", "env_kwargs")).info()
+    return worldmodel.explore(
+        arguments.env, **_options(arguments, "out", "preset", "config", "env_kwargs", "start_from", "toward")
+    ).info()
 
 
 def compare(arguments: Namespace) -> Result:
@@ -53,26 +58,54 @@ def import_dataset(arguments: Namespace) -> Result:
 
 def adapt(arguments: Namespace) -> Result:
     episodes = checked_count("episodes", arguments.episodes)
-    options = _options(arguments, "shots", "at", "ending", "start_from", "preset", "config")
+    options = _options(arguments, "shots", "at", "ending", "start_from", "preset", "config", "goals", "avoid", "smooth")
+    judging = _judging(arguments)
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
     policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
-    results = {name: each.summary(each.evaluate(episodes) if episodes else None) for name, each in policies.items()}
+    results = {
+        name: each.summary(each.evaluate(episodes, **judging) if episodes else None) for name, each in policies.items()
+    }
     return {"rewards": results}
 
 
 def evaluate(arguments: Namespace) -> Result:
     run = worldmodel.load(arguments.run, arguments.env)
-    seed = arguments.settings.pop("seed", 0)
+    seed, judging = arguments.settings.pop("seed", 0), _judging(arguments)
+    where = {"goal": judging["goal"], "env_kwargs": arguments.env_kwargs}
     policies = [run.policy(reward, **_options(arguments, "planner", "shots", "at")) for reward in arguments.reward]
     # Videos first, so that a missing renderer is named before the long work.
-    videos = [each.video(checked_count("seed", seed)).path if arguments.video else None for each in policies]
+    videos = [each.video(checked_count("seed", seed), **where).path if arguments.video else None for each in policies]
     if arguments.video and not all(videos):
         say(f"{run.path} cannot be written, so its videos are not saved.")
     results, steps = {}, run.info()["steps"]
     for name, policy, video in zip(names_apart(each.name for each in policies), policies, videos, strict=True):
-        results[name] = policy.summary(policy.evaluate(arguments.episodes, seed)) | {"run_steps": steps}
+        results[name] = policy.summary(
+            policy.evaluate(arguments.episodes, seed, avoid=arguments.avoid, **judging | where)
+        ) | {"run_steps": steps}
         results[name] |= {"video": str(video)} if video else {}
     return {"rewards": results}
+
+
+def _judging(arguments: Namespace) -> dict[str, Any]:
+    """The options of `evaluate`. Their functions are looked at now, before any long work."""
+    from tasks.rewards.base import own_function  # slow to import
+    from worldmodel.adaptation.task import split_name
+
+    pairs = [split_name(each) for each in arguments.measures]
+    functions = [own_function(each, "measure") for _, each in pairs]
+    names = names_apart(name or each.name for (name, _), each in zip(pairs, functions, strict=True))
+    if arguments.success:
+        own_function(arguments.success, "success")
+    goal = arguments.goal and re.findall(r"[^\s,\[\]]+", " ".join(arguments.goal))
+    return {
+        "goal": goal,
+        "success": arguments.success,
+        "measures": dict(zip(names, (f for _, f in pairs), strict=True)),
+    }
+
+
+def remove(arguments: Namespace) -> Result:
+    return {"removed": str(worldmodel.load(arguments.run).remove(arguments.policy))}
 
 
 def report(arguments: Namespace) -> Result:
@@ -85,8 +118,9 @@ def export(arguments: Namespace) -> Result:
     if arguments.format == "minari":
         return {"path": str(run.export_minari(arguments.out, arguments.reward or "env"))}
     policy = run.policy(arguments.reward, **_options(arguments, "planner", "shots", "at"))
-    if arguments.format == "torch":
-        return {"path": str(policy.export(arguments.out)), "reward": policy.name}
+    if arguments.format in ("torch", "onnx"):
+        write = policy.export_onnx if arguments.format == "onnx" else policy.export
+        return {"path": str(write(arguments.out)), "reward": policy.name}
     path, uri = policy.export_mlflow(arguments.out)
     return {"path": str(path), "reward": policy.name, "model_uri": uri}
 
@@ -135,6 +169,7 @@ COMMANDS = {
     "compare": (compare, display.show_comparison),
     "report": (report, display.show_location),
     "export": (export, display.show_location),
+    "remove": (remove, display.show_removal),
     "import": (import_dataset, display.show_run),
     "doctor": (doctor, display.show_machine),
     "info": (info, display.show_run),

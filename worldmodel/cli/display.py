@@ -42,12 +42,15 @@ def show_location(console: Console, result: dict[str, Any]) -> None:
     console.print("\n".join(result[name] for name in ("url", "path", "model_uri") if name in result), soft_wrap=True)
 
 
+def show_removal(console: Console, result: dict[str, Any]) -> None:
+    console.print(f"Removed {result['removed']}", soft_wrap=True)
+
+
 def show_comparison(console: Console, result: dict[str, Any]) -> None:
     for name, each in result["environments"].items():
         console.print(name, _table(table_rows(each["explorers"])), "", _table(audit_rows(each["explorers"])), "")
-    console.print(
-        f"Interquartile means of {len(result['seeds'])} seeds, with 95% intervals. First success is in episodes."
-    )
+    over = f"{len(result['seeds'])} seeds" if result["seeds"] else "the runs that differ only in their seed"
+    console.print(f"Interquartile means of {over}, with 95% intervals. First success is in episodes.")
     console.print(f"Figures and JSON are in {result['path']}", soft_wrap=True)
 
 
@@ -132,10 +135,11 @@ def _label(policy: dict[str, Any]) -> str:
 
 def _table(rows: list[dict[str, Any]]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for name in rows[0]:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    for name in columns:
         table.add_column(name, overflow="fold")
     for row in rows:
-        table.add_row(*map(_text, row.values()))
+        table.add_row(*(_text(row.get(name)) for name in columns))
     return table
 
 

@@ -7,12 +7,14 @@ from typing import Any, NoReturn
 _SETTINGS = (
     "Any setting is a flag too, such as --model.units 256 or --adapt.updates 2k; explore --print-config lists them."
 )
-_ENV = "dmc/domain[-task], a Gymnasium id, module:Id-v0, file.py:factory, model.xml, or a diagnostic such as chain-40"
+_ENV = "dmc/domain[-task], a Gymnasium id, module:Id-v0, file.py:factory, model.xml, robot.urdf, or chain-40"
 _EXPLORER = (
     "disagreement-novelty (the default), disagreement, plan2explore, another built-in one, or file.py:Class; "
     "a+b gives one actor both objectives, and a,b gives each its own actor"
 )
-_REWARD = "a built-in name, file.py:function, package.module:function, or env for the environment's own"
+_REWARD = (
+    "a built-in name, file.py:function, package.module:function, or env for the environment's own; NAME=R names it"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,14 +54,20 @@ def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
     explore.add_argument(
         "--print-config", action="store_true", help="show every setting as the run would use it, and stop"
     )
+    explore.add_argument(
+        "--start-from", metavar="RUN", help="go on from that run's model, and its episodes if they fit"
+    )
+    explore.add_argument(
+        "--toward", metavar="R", help="a reward that steers the curiosity; what follows is not zero-shot"
+    )
     setting(explore, "--explorer", "NAME", _EXPLORER)
     setting(explore, "--devices", "N", "train one model in N processes or on N GPUs, each with its own environments")
     setting(explore, "--nodes", "N", "train one model on N machines")
 
     compare = command("compare", "Run explorers × seeds, and compare them. The same command resumes.", ["sweep"])
-    compare.add_argument("env", metavar="ENV", nargs="+", help=_ENV)
-    compare.add_argument("--explorers", default="disagreement-novelty", metavar="A,B", help="names, or file.py:Class")
-    compare.add_argument("--seeds", default=3, metavar="N", help="how many, counting from --seed (3)")
+    compare.add_argument("env", metavar="ENV", nargs="+", help=f"{_ENV}; or runs that are already explored")
+    compare.add_argument("--explorers", metavar="A,B", help="names, or file.py:Class")
+    compare.add_argument("--seeds", metavar="N", help="how many, counting from --seed (3)")
     compare.add_argument("--out", required=True, metavar="DIR", help="the folder for the runs and the results")
     compare.add_argument(
         "--reward", default=[], nargs="+", action="extend", metavar="R", help="adapt each run to these"
@@ -87,12 +95,35 @@ def build(setting_flags: Sequence[str] = ()) -> argparse.ArgumentParser:
     adapt.add_argument(
         "--start-from", metavar="POLICY", help="go on from a stored policy: its reward's name, or its folder"
     )
+    adapt.add_argument(
+        "--goals",
+        metavar="G",
+        help='one policy for a family: {"low": [...], "high": [...]}, a JSON list of goals, or file.py:name',
+    )
+    adapt.add_argument("--smooth", metavar="W", help="the cost of changing the action, which is adapt.actor.smooth")
     evaluate = command("evaluate", "Evaluate stored policies.")
     evaluate.add_argument("--video", action="store_true", help="also save an episode of each as a GIF")
+    evaluate.add_argument("--env-kwargs", metavar="JSON", help="evaluate in the environment with these arguments")
+    for sub in (adapt, evaluate):
+        sub.add_argument("--avoid", metavar="F", help="file.py:function, true where the policy must not be")
+        sub.add_argument("--goal", nargs="+", metavar="X", help="the values of the goal to evaluate (drawn at random)")
+        sub.add_argument("--success", metavar="F", help="file.py:function, read at each episode's last step")
+        sub.add_argument(
+            "--measures",
+            "--measure",
+            default=[],
+            nargs="+",
+            action="extend",
+            metavar="F",
+            help="[NAME=]file.py:function, read there too",
+        )
+    remove = command("remove", "Delete a stored policy.")
+    remove.add_argument("run", metavar="RUN")
+    remove.add_argument("policy", metavar="POLICY", help="its reward's name, or its folder as `info` shows it")
     report = command("report", "Write a run's report, as one HTML page.")
     export = command("export", "Write a policy, or the experience, in another tool's format.")
     export.add_argument(
-        "--format", choices=("torch", "mlflow", "minari"), default="torch", help="what to write (torch)"
+        "--format", choices=("torch", "onnx", "mlflow", "minari"), default="torch", help="what to write (torch)"
     )
     export.add_argument("--reward", metavar="R", help="the policy's (the newest), or the dataset's (env)")
     export.add_argument("--out", metavar="PATH", help="where to write it (inside the run folder)")

@@ -14,26 +14,31 @@ from tasks.rewards import base as task_rewards
 from tasks.rewards.base import RewardLike
 from tasks.user_code import load_object
 from tasks.workers import available_cores
+from worldmodel.adaptation.task import split_name
+from worldmodel.api.run import Run
 from worldmodel.comparison import executors
 from worldmodel.comparison.executors import Job
+from worldmodel.comparison.existing import describe_runs, split_runs
 from worldmodel.comparison.results import RECORD, Comparison, Result, across_environments, describe, file_name, log
 from worldmodel.core.config_types import checked_count
 from worldmodel.exploration.spec import prepare, preset_for
 from worldmodel.progress import track
+from worldmodel.runs.config import Config
 from worldmodel.runs.context import RunContext
 from worldmodel.runs.folder import MANIFEST, RunFolder, read_json, write_json
-from worldmodel.runs.overrides import gather
+from worldmodel.runs.overrides import gather, without_compute
 
+_SEEDS = 3
 Key = tuple[str, str, int]
 """A job's environment, explorer and seed."""
 
 
 def compare(
-    env: str | Factory | Sequence[str | Factory],
+    env: str | Path | Run | Factory | Sequence[str | Path | Run | Factory],
     *,
-    explorers: str | Sequence[Any],
+    explorers: str | Sequence[Any] | None = None,
     out: str | Path,
-    seeds: int | str = 3,
+    seeds: int | str | None = None,
     reward: RewardLike | Sequence[RewardLike] = (),
     coverage: CellOf | str | None = None,
     jobs: int | str | None = None,
@@ -47,14 +52,26 @@ def compare(
 
     The runs are stored in the folder `out`. They run `jobs` at a time on this machine, or on the Ray cluster at the
     address `ray`. Each run is then adapted to every `reward`. `coverage` replaces the default grid with a function
-    from an observation to its cell. The other arguments are those of `explore`.
+    from an observation to its cell. The other arguments are those of `explore`. By default there are three seeds, and
+    the default explorer.
+
+    Given runs or their folders in place of environments, it compares those and explores nothing.
     """
     folder, given = Path(out).expanduser().resolve(), gather(config, settings)
     if (folder / MANIFEST).exists() or folder.is_file():
         raise UserError(f"{folder} is a run or a file. Give --out a folder for the comparison's runs.")
+    rewards, cell = _listed(reward), load_object(coverage) if isinstance(coverage, str) else coverage
+    if (existing := split_runs(_listed(env)))[0]:
+        options = {"explorers": explorers, "seeds": seeds, "jobs": jobs, "ray": ray, "preset": preset}
+        options |= {"env_kwargs": env_kwargs} | without_compute(given)
+        for name in (name for name, value in options.items() if value is not None):
+            raise UserError(f"{name} would have no effect, because these runs are already explored. Leave it out.")
+        write_json(folder / RECORD, record := _open_record(folder))
+        return _finish(folder, record, describe_runs(*existing, rewards, cell, given, folder), None)
     first = checked_count("seed", given.pop("seed", 0))
-    numbers = range(first, first + checked_count("seeds", seeds, least=1))
+    numbers = range(first, first + checked_count("seeds", _SEEDS if seeds is None else seeds, least=1))
     envs = _by_name(env, lambda each: resolve(each, checked_kwargs(env_kwargs)).name, "environment")
+    explorers = Config().explorer if explorers is None else explorers
     explorers = explorers.split(",") if isinstance(explorers, str) else explorers
     named = _by_name(explorers, lambda each: registry.find(each)[0].removeprefix("python:"), "explorer")
     most = available_cores() if jobs is None else checked_count("jobs", jobs, least=1)
@@ -66,8 +83,7 @@ def compare(
     record = _open_record(folder)
     # The preset is chosen once, here, so that nodes with other hardware do not each take their own.
     preset = record["preset"] = preset or record.get("preset") or _stored_preset(folder) or preset_for(given)
-    rewards, group = _listed(reward), {"id": record["id"], "name": f"compare {folder.name}"}
-    cell = load_object(coverage) if isinstance(coverage, str) else coverage
+    group = _group(folder, record)
     work = {}
     for env_name, name, seed in product(envs, named, numbers):
         run, chosen = folder / file_name(f"{env_name}-{name}-{seed}"), given | {"explorer": named[name], "seed": seed}
@@ -82,12 +98,20 @@ def compare(
         own = {name: [results[env_name, name, seed] for seed in numbers] for name in named}
         job = work[env_name, next(iter(named)), first]
         found[env_name] = describe(env_name, own, RunContext(job.out, job.env), cell, folder)
+    return _finish(folder, record, found, list(numbers))
+
+
+def _group(folder: Path, record: dict[str, Any]) -> dict[str, str]:
+    return {"id": record["id"], "name": f"compare {folder.name}"}
+
+
+def _finish(folder: Path, record: dict[str, Any], found: dict[str, Any], seeds: list[int] | None) -> Comparison:
     leading = next(iter(found.values()))
     if len(found) > 1:
         leading["figures"].append(across_environments(found, folder))
-    summary = leading | {"path": str(folder), "seeds": list(numbers), "environments": found}
-    write_json(folder / RECORD, summary | {"id": record["id"], "preset": preset})
-    return Comparison(folder, summary | {"mlflow": log(folder, group, found)})
+    summary = leading | {"path": str(folder), "seeds": seeds, "environments": found}
+    write_json(folder / RECORD, summary | {"id": record["id"], "preset": record.get("preset")})
+    return Comparison(folder, summary | {"mlflow": log(folder, _group(folder, record), found)})
 
 
 def _listed(given: Any) -> list[Any]:
@@ -128,7 +152,7 @@ def _checked(work: dict[Key, Job], seed: int) -> tuple[dict[Key, Job], bool]:
         job, unused = work[*pair, seed], {name: reason for name, reason in own.unused.items() if name in used_by_none}
         spec = prepare(RunFolder(job.out), own._replace(unused=unused))[0]
         for reward in job.rewards:
-            task_rewards.resolve(reward, spec.environment.name)
+            task_rewards.resolve(split_name(reward)[1], spec.environment.name)
     jobs = {
         key: job._replace(settings={n: v for n, v in job.settings.items() if n not in resolved[key[:2]].unused})
         for key, job in work.items()

@@ -55,17 +55,21 @@ class Job(NamedTuple):
 def do(job: Job) -> Result:
     spec, entries, description = prepare(RunFolder(job.out), job.resolve())
     lead(spec, entries | {"group": job.group}, description)
-    run, policies = Run(job.out, job.env), {}
-    if job.rewards:
-        compute = only_compute(job.settings)
+    return measure(Run(job.out, job.env), job.rewards, job.coverage, only_compute(job.settings))
+
+
+def measure(run: Run, rewards: list[RewardLike], cell: CellOf | None, compute: dict[str, Any]) -> Result:
+    """The run is adapted to the rewards, unless it has their policies."""
+    policies = {}
+    if rewards:
         try:
-            stored = [run.policy(reward, at=run.info()["steps"], **compute) for reward in job.rewards]
+            stored = [run.policy(reward, at=run.info()["steps"], **compute) for reward in rewards]
             policies = dict(zip(names_apart(policy.name for policy in stored), stored, strict=True))
         except UserError:
-            policies = run.adapt(job.rewards, **compute)
+            policies = run.adapt(rewards, **compute)
     returns = {name: policy.evaluate().mean for name, policy in policies.items()}
     label = next((policy.label for policy in policies.values()), None)
-    return Result(exploration_stats(run.context, job.coverage), run.metrics(), returns, label)
+    return Result(exploration_stats(run.context, cell), run.metrics(), returns, label)
 
 
 def do_elsewhere(job: Job, folder: str, variables: dict[str, str]) -> Result:

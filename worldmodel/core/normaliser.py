@@ -16,6 +16,7 @@ class Normaliser(nn.Module):
 
     An image's pixels each have their own μ, which removes a fixed background, and share one σ.
     An angle that can wind on gains its cosine and sine, so that what is learned in one turn holds in all.
+    A desired goal reads as 0.
     """
 
     mean: Tensor
@@ -23,11 +24,14 @@ class Normaliser(nn.Module):
     count: Tensor
     least: Tensor
     angles: Tensor
+    is_goal: Tensor
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         self._size, self._sizes = spaces.observation_size, segment_sizes(spaces)
         self.register_buffer("angles", torch.tensor(spaces.angles, dtype=torch.int64), persistent=False)
+        self.register_buffer("is_goal", torch.as_tensor(spaces.is_goal), persistent=False)
+        self._has_goal = bool(spaces.goal)
         least = _LEAST + _LEAST_OF_FLAGS * spaces.is_flag + _LEAST_OF_PIXELS * spaces.is_pixel
         least = np.append(least, np.full(2 * len(spaces.angles), _LEAST))
         self.register_buffer("least", torch.tensor(least, dtype=torch.float32), persistent=False)
@@ -50,6 +54,7 @@ class Normaliser(nn.Module):
         self.variance.lerp_(pooled((rows - self.mean).square().mean(0), self._sizes), rate)
 
     def _extended(self, observation: Tensor) -> Tensor:
+        observation = observation.masked_fill(self.is_goal, 0) if self._has_goal else observation
         if not len(self.angles):
             return observation
         angles = observation[..., self.angles]

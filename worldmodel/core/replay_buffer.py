@@ -65,6 +65,14 @@ class ReplayBuffer:
     ) -> None:
         self._append(env_indices, observation, [action, reward, terminal, np.zeros(len(env_indices))])
 
+    def relabel(self, env_index: int, rewards: np.ndarray) -> None:
+        """Replace the rewards of that environment's newest actions, as far as the ring still holds them."""
+        capacity, ids = len(self._rows), [self._newest[env_index]]
+        while len(ids) < len(rewards) and (before := int(self._previous[ids[-1] % capacity])) >= self._count - capacity:
+            ids.append(before)
+        values = torch.tensor(rewards[::-1][: len(ids)].copy(), dtype=torch.float32, device=self._rows.device)
+        self._rows[[each % capacity for each in ids], sum(self._widths[:2])] = values
+
     def add_episode(self, episode: Episode) -> None:
         self._append([0] * (len(episode) + 1), episode.flat_observations, _columns(episode))
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tasks.episodes import Episode
+from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
 from worldmodel.core.config_types import Length, Size
 from worldmodel.core.dynamics import Dynamics
@@ -114,6 +116,27 @@ class WorldModel(nn.Module):
     def decode(self, latent: Tensor) -> Tensor:
         """Flat observations [..., O], in the environment's units."""
         return self.normaliser.invert(self.decoder(latent))
+
+    @torch.no_grad()
+    def predict(self, observations: Sequence[Any], actions: Sequence[Any]) -> list[Any]:
+        """What would be observed, all in the environment's own form.
+
+        `observations` are the K that have been seen, and `actions` the K − 1 between them and then H more.
+        Gives the H observations that those lead to.
+        """
+        if not 0 < len(observations) <= len(actions):
+            raise UserError("predict needs at least one observation, and at least as many actions as observations.")
+        flat, taken = np.stack([self.spaces.flatten(each) for each in observations]), self.unit_actions(actions)
+        seen = self._tensor(flat).split(1)
+        latent = self.start(seen[0])
+        for action, observation in zip(taken.split(1), seen[1:], strict=False):
+            latent = self.perceive(latent, action, observation, latent.new_zeros(1))
+        predicted = self.decode(self.imagine(latent[0], taken[len(seen) - 1 :])).cpu().numpy()
+        return [self.spaces.nearest(each, flat[-1]) for each in predicted]
+
+    def unit_actions(self, actions: Sequence[Any]) -> Tensor:
+        """The environment's own actions as the flat ones [H, A] that `imagine` and `disagreement` take."""
+        return self._tensor(np.stack([self.spaces.actions.to_unit(each) for each in actions]))
 
     def disagreement(self, latent: Tensor, action: Tensor | np.ndarray) -> Tensor:
         """The ensemble's spread [...] over what follows `action` [..., A] from `latent` [..., F]."""

@@ -63,7 +63,11 @@ def stats(episodes: Iterable[Episode], env_name: str, cell: CellOf | None = None
 
 
 def exploration_stats(context: RunContext, cell: CellOf | None = None) -> ExplorationStats:
-    return stats(context.folder.episodes().read(without=["snapshots"] if cell else BULK), context.env_name, cell)
+    """Of the run's own episodes, without those that it took over."""
+    own = context.folder.episodes().read(
+        without=["snapshots"] if cell else BULK, start=context.folder.inherited.episodes
+    )
+    return stats(own, context.env_name, cell)
 
 
 def random_stats(context: RunContext, steps: int, cell: CellOf | None = None) -> ExplorationStats:

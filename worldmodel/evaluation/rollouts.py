@@ -1,12 +1,15 @@
 """Whole episodes of a trained agent, from the task's own start states."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from planners.base import Agent, AgentState
 from tasks.envs.recorder import Recorder
@@ -18,6 +21,8 @@ from worldmodel.progress import progress
 from worldmodel.runs.config import Config
 
 _AT_ONCE = 32
+ContextOf = Callable[[list[int], Tensor], Tensor | None]
+"""From the numbers of some episodes and their observations [N, O], what the planner is told of their goals."""
 
 
 class EpisodeRollouts(NamedTuple):
@@ -27,7 +32,13 @@ class EpisodeRollouts(NamedTuple):
 
 
 def roll_out(
-    agent: Agent, environment: EnvFactory, config: Config, seeds: list[int], label: str, explore: bool = False
+    agent: Agent,
+    environment: EnvFactory,
+    config: Config,
+    seeds: list[int],
+    label: str,
+    explore: bool = False,
+    context: ContextOf | None = None,
 ) -> EpisodeRollouts:
     """One episode for each seed."""
     if not seeds:
@@ -44,7 +55,8 @@ def roll_out(
                 began = time.perf_counter()
                 seen = torch.as_tensor(np.stack(list(observations.values()))).float().to(agent.model.device)
                 mask = None if (stacked := stack_masks(masks)) is None else torch.as_tensor(stacked, device=seen.device)
-                state = agent.step(state, seen, seen.new_full((len(seen),), first), explore, mask)
+                told = context([offset + index for index in observations], seen) if context else None
+                state = agent.step(state, seen, seen.new_full((len(seen),), first), explore, mask, told)
                 actions = state.action.cpu().numpy()
                 seconds += time.perf_counter() - began
                 batch.step_async(dict(zip(observations, actions, strict=True)))
@@ -55,5 +67,5 @@ def roll_out(
                 masks = [outcomes[index].mask for index in observations]
                 state, first = AgentState(*(part[going] for part in state)), False
                 report(len(episodes))
-    ordered = [episodes[index] for index in range(len(seeds))]
+    ordered = [replace(episodes[index], spaces=agent.model.spaces) for index in range(len(seeds))]
     return EpisodeRollouts(ordered, seconds / sum(map(len, ordered)))

@@ -17,12 +17,13 @@ from planners.registry import ExplorerSpec
 from tasks.envs.recorder import Recorder
 from tasks.envs.registry import EnvFactory
 from tasks.errors import RunError
+from tasks.rewards.base import Reward
 from tasks.spaces.observations import Spaces
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.soap import optimisers_of
 from worldmodel.core.world_model import WorldModel
 from worldmodel.exploration.episode_log import EpisodeLog, budget_reached
-from worldmodel.runs.checkpoints import write_tensors
+from worldmodel.runs.checkpoints import read_tensors, write_tensors
 from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder, write_rows
 from worldmodel.training.module import TrainingModule
@@ -44,6 +45,8 @@ class ExplorationSpec(NamedTuple):
     spill: bool = False
     """Whether the replay's images go to disk."""
     hooks: Hooks = Hooks()
+    toward: Reward | None = None
+    inherited_steps: int = 0
 
     def recorder(self) -> Callable[[], Recorder]:
         return partial(Recorder, self.environment, self.config.repeat, self.config.collect.episode_limit)
@@ -81,6 +84,11 @@ class ExplorerModule(TrainingModule, ABC):
     def cut(self) -> None:
         """End the episodes under way."""
 
+    def inherit(self, weights: dict[str, Tensor]) -> None:
+        """Take those of another run's weights that fit."""
+        own = self.state_dict()
+        self.load_state_dict(own | {key: x for key, x in weights.items() if key in own and own[key].shape == x.shape})
+
     def kept_model(self) -> WorldModel | None:
         return None
 
@@ -96,6 +104,8 @@ class ExplorerModule(TrainingModule, ABC):
         folder, saved = self.spec.folder, {}
         if folder.progress().steps:
             saved, self.updates = self.read_checkpoint(), folder.progress().updates
+        elif folder.manifest.get("start_from"):
+            self.inherit(read_tensors(folder.first_weights))
         self._rows, self._unwritten, self._written_at = folder.read_metrics(), False, -math.inf
         with self.collecting(saved):
             self._saved_steps = self.episode_log.steps

@@ -1,6 +1,7 @@
 """Acting in the environments beside the learner, and storing what happens."""
 
 import math
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -13,6 +14,7 @@ from tasks import episode_files
 from tasks.envs.vector import VectorEnv
 from tasks.episodes import Episode
 from tasks.errors import RunError, UserError
+from tasks.rewards.relabel import Labeller
 from tasks.seeding import SeedStream, episode_seed
 from tasks.spaces.actions import stack_masks
 from worldmodel.core.nn.checked import CheckedStep
@@ -29,13 +31,20 @@ class Collector:
     """Works in rounds of one action for each environment: `start_round`, other work, `finish_round`.
 
     The learner runs in between, so what it samples is always exactly one round old, however fast the workers are.
+    With `toward`, the replay holds that reward for the episodes that have ended, and NaN for those under way.
     """
 
     def __init__(
-        self, environments: VectorEnv, agent: Agent, replay: ReplayBuffer, config: Config, dist: DistributedContext
+        self,
+        environments: VectorEnv,
+        agent: Agent,
+        replay: ReplayBuffer,
+        config: Config,
+        dist: DistributedContext,
+        toward: Labeller | None = None,
     ) -> None:
         self._environments, self._agent, self._replay = environments, agent, replay
-        self._config, self._dist = config, dist
+        self._config, self._dist, self._toward = config, dist, toward
         size, device = environments.size, agent.model.device
         self._env_indices = range(dist.rank * size, (dist.rank + 1) * size)
         self._state = agent.initial(size)
@@ -58,7 +67,12 @@ class Collector:
             return chain((each for each in stored if each.env_index in self._env_indices), own)
 
         outlines = [(each.env_index, each.began, len(each)) for each in episodes(*BULK)]
-        self._replay.rebuild(outlines, episodes("snapshots"))
+        if self._toward:
+            self._replay.rebuild(
+                outlines, (self._steered(each, any(each is one for one in own)) for each in episodes())
+            )
+        else:
+            self._replay.rebuild(outlines, episodes("snapshots"))
         if own:
             self._environments.call("resume", {i: (each, saved[f"snapshot/{i}"].numpy()) for i, each in enumerate(own)})
             for name, tensor in self._carried().items():
@@ -90,7 +104,13 @@ class Collector:
             )
         count, observations = len(outcomes), np.stack(observation)
         env_indices = list(self._env_indices[:count])
-        self._replay.add(env_indices, observations, self._chosen[:count], np.array(reward), np.array(terminal))
+        self._replay.add(
+            env_indices,
+            observations,
+            self._chosen[:count],
+            np.full(count, np.nan) if self._toward else np.array(reward),
+            np.array(terminal),
+        )
         before, action = self._observation[:count].clone(), self._state.action[:count].clone()
         fresh = Transitions(before, action, self._tensor(observations))
         with torch.no_grad():
@@ -100,6 +120,8 @@ class Collector:
         self._see_masks(dict(enumerate(masks)))
 
         ended = {index: episode for index, episode in enumerate(episodes) if episode}
+        for index, episode in ended.items() if self._toward else ():
+            self._replay.relabel(self._env_indices[index], self._steered(episode, False).rewards)
         episode_log.rounds += 1
         for taken, actions, finished in self._dist.gather((sum(steps), count, list(ended.values()))):
             episode_log.steps += taken
@@ -124,6 +146,12 @@ class Collector:
             if len(episode):
                 self.episode_log.keep(episode)
         self.episode_log.returns.clear()
+
+    def _steered(self, episode: Episode, under_way: bool) -> Episode:
+        assert self._toward
+        episode = replace(episode, spaces=self._agent.model.spaces)
+        rewards = np.full(episode.steps, np.nan) if under_way else self._toward.by_step(episode)[:, 0]
+        return replace(episode, step_rewards=rewards)
 
     def _carried(self) -> dict[str, Tensor]:
         return self._state._asdict() | {"observation": self._observation, "first": self._first}

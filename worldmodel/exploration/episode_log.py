@@ -36,11 +36,12 @@ class EpisodeLog:
                         store.append(episode)
         dist.gather(None)  # the others wait for that
         self.store = folder.episodes()
-        self.steps = self.actions = self.rounds = self.episodes = 0
+        self.steps = self.actions = self.rounds = 0
         self.succeeded = False
         self.returns: list[float] = []
         """The recorded returns of episodes that ended since this was last cleared."""
-        for episode in self.store.read(without=BULK):
+        self.episodes = folder.inherited.episodes
+        for episode in self.store.read(without=BULK, start=self.episodes):
             self.count_steps(episode)
             self.episodes += 1
             self.succeeded |= episode.succeeded

@@ -10,6 +10,7 @@ from torch import Tensor
 from planners.base import Agent
 from planners.reward_streams import named_metrics
 from tasks.envs.vector import VectorEnv
+from tasks.rewards.relabel import Labeller
 from worldmodel.core.model_learner import EncodedBatch, Metrics, ModelLearner
 from worldmodel.core.nn.checked import CheckedStep
 from worldmodel.core.nn.compute import sharing_cores
@@ -47,10 +48,13 @@ class Plan2Explore(ExplorerModule):
         model = WorldModel(spec.spaces, config.model).to(device)
         self.learner, following = ModelLearner(model, config.train), target_copy(model)
         assert spec.explorer.imagination
-        self.explorer = spec.explorer.imagination(config.imagination_config(spec.spaces), following)
+        self.explorer = spec.explorer.imagination(config.imagination_config(spec.spaces, bool(spec.toward)), following)
         self.agent = Agent(following, self.explorer)
         self.replay = ReplayBuffer(
-            config.replay_rows(spec.spaces), spec.spaces, device, spec.folder.path if spec.spill else None
+            config.replay_rows(spec.spaces, spec.inherited_steps),
+            spec.spaces,
+            device,
+            spec.folder.path if spec.spill else None,
         )
         self._newest, self._previous = (
             EncodedBatch.zeros(model, config.train.length, config.train.batch) for _ in range(2)
@@ -131,6 +135,10 @@ class Plan2Explore(ExplorerModule):
                 tensor.copy_(saved[name].view(tensor.dtype).view(tensor.shape))
         return saved
 
+    def inherit(self, weights: dict[str, Tensor]) -> None:
+        super().inherit(weights)
+        hard_update(self.agent.model, self.learner.model)
+
     def save(self, final: bool) -> None:
         self._wait_for_model()
         super().save(final)
@@ -148,9 +156,12 @@ class Plan2Explore(ExplorerModule):
             stack.enter_context(
                 self.learners.spread(learners, stack.enter_context(sharing_cores(compute, 1 + learners)))
             )
+            toward = self.spec.toward and stack.enter_context(
+                closing(Labeller([self.spec.toward], self.spec.environment))
+            )
             batch = VectorEnv(self.spec.recorder(), config.collect.envs, processes, compute.worker_timeout)
             stack.enter_context(closing(batch))
-            self.collector = Collector(batch, self.agent, self.replay, config, self.dist)
+            self.collector = Collector(batch, self.agent, self.replay, config, self.dist, toward)
             self.episode_log = self.collector.open(self.spec.folder, saved, self.spec.exact)
             yield
 

@@ -32,16 +32,21 @@ class ResourceEstimate(NamedTuple):
     spill: bool
 
 
-def check_room(found: EnvInfo, config: Config, folder: RunFolder, steps_done: int, actors: int = 1) -> ResourceEstimate:
+def check_room(
+    found: EnvInfo, config: Config, folder: RunFolder, steps_done: int, actors: int = 1, inherited: int = 0
+) -> ResourceEstimate:
     """Estimate the most memory and disk that the run can take, and refuse it if this machine has less."""
     spaces, repeat, modelled = found.spaces, config.repeat, config.has_world_model
     vector = spaces.vector_size * (1 if spaces.binary else 8)
     action = spaces.pixel_size + 5 * spaces.action_size + 40 + repeat * (vector + 8 + 8 * found.simulator_state)
     episode = min(found.episode_steps or config.collect.episode_limit, config.collect.episode_limit) / repeat
-    envs, actions = config.collect.envs if modelled else 1, max(config.steps - steps_done, 0) / repeat
+    envs, actions = (
+        config.collect.envs if modelled else 1,
+        (max(config.steps - steps_done, 0) + inherited * (not steps_done)) / repeat,
+    )
     under_way = 3 * min(envs * episode, config.steps / repeat) * action
     workers = min(config.compute.processes(reserved=1, sharers=config.devices), envs) * modelled
-    rows, weights = config.replay_rows(spaces) * modelled, _network_sizes(spaces, config)[0]
+    rows, weights = config.replay_rows(spaces, inherited) * modelled, _network_sizes(spaces, config)[0]
 
     # Each need is filed under the settings that would lower it.
     instances, loading = envs * (_INSTANCE_MEMORY + found.instance_bytes), _LOADING * found.model_bytes

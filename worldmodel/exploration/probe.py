@@ -9,7 +9,7 @@ from typing import NamedTuple
 import gymnasium
 import psutil
 
-from tasks.envs import model_file, registry
+from tasks.envs import actuation, model_file, registry
 from tasks.envs.dmc import DmEnv
 from tasks.envs.identity import Identity, identify
 from tasks.envs.registry import LONGEST_VECTOR, EnvFactory
@@ -19,6 +19,7 @@ from tasks.errors import RunError, UserError
 from tasks.physics.libraries import mujoco
 from tasks.physics.replay import STATE
 from tasks.physics.simulator import Simulator, simulator_of
+from tasks.rewards.goals import DESIRED, is_goal_env
 from tasks.spaces.observations import Spaces
 from tasks.spaces.serialise import leaves
 
@@ -61,6 +62,9 @@ def probe(environment: EnvFactory) -> EnvInfo:
             raise UserError(f"On reset(seed=0), {error}") from error
         if simulator:
             spaces.angles = [index for index in simulator.angles_in(observation) if not spaces.is_pixel[index]]
+        spaces.goal = spaces.indices_of(DESIRED) if is_goal_env(env) else []
+        if simulator and environment.origin == "model file":
+            spaces.names = model_file.names_of_values(simulator.model, spaces)
         began = time.perf_counter()
         if isinstance(env, Pixels):
             env.show(None)
@@ -96,7 +100,7 @@ def _check_actions(name: str, spaces: Spaces, simulator: Simulator | None) -> No
     boxes = [leaf for _, leaf in leaves(spaces.action) if isinstance(leaf, gymnasium.spaces.Box)]
     if simulator and any(((box.low == 0) & (box.high == 0)).any() for box in boxes):
         try:  # Gymnasium bounds an actuator with no range by 0 and 0
-            model_file.check_ranges(simulator.model)
+            actuation.check_ranges(simulator.model)
         except UserError as error:
             raise UserError(f"{name}'s action space, {spaces.action}, is stuck at 0, because {error}") from None
     if not spaces.actions.discrete_parts and all((box.low == box.high).all() for box in boxes):

@@ -1,14 +1,19 @@
 """From what the user asked for to the settings that a run uses. Mistakes are refused before anything is written."""
 
+import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from planners.registry import EXPLORERS, ExplorerSpec, Learner, choose_learner, find
 from tasks.envs import registry
 from tasks.envs.registry import EnvFactory, Factory
 from tasks.errors import UserError
+from tasks.rewards import base as rewards
+from tasks.rewards.base import Reward, RewardLike
 from worldmodel.exploration import preflight
 from worldmodel.exploration.base import ExplorationSpec
+from worldmodel.exploration.inheritance import Parent
 from worldmodel.exploration.probe import EnvInfo, probe
 from worldmodel.runs.checkpoints import read_tensors
 from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
@@ -33,6 +38,10 @@ class ResolvedConfig(NamedTuple):
     found: EnvInfo | None
     unused: dict[str, str]
     """The settings that the user changed to no effect, each with the reason."""
+    start_from: dict[str, Any] | None = None
+    """The manifest's entry for the run that this one goes on from."""
+    parent: Parent | None = None
+    toward: Reward | None = None
 
     def refuse_unused(self) -> None:
         for name, reason in self.unused.items():
@@ -50,6 +59,8 @@ def resolve(
     preset: str | None,
     settings: Mapping[str, Any],
     env_kwargs: Any,
+    start_from: str | Path | None = None,
+    toward: RewardLike | None = None,
 ) -> ResolvedConfig:
     """The settings that the run uses. What is not given again stays as a run in the folder has it.
 
@@ -58,7 +69,9 @@ def resolve(
     given = dict(settings)
     manifest = folder.manifest if folder and folder.has_begun() else None
     inherits = manifest is not None and preset in (None, manifest["preset"])
-    preset = manifest["preset"] if manifest and inherits else preset or preset_for(given)
+    parent = None if start_from is None else Parent.at(start_from, folder)
+    model = manifest or (parent.context.folder.manifest if parent else None)
+    preset = preset or (model["preset"] if model else preset_for(given))
     base = stored_config(manifest) if manifest and inherits else from_preset(preset)
     if "explorer" not in given and ":" in base.explorer:
         raise UserError(f"This run's explorer is your own, {base.explorer}. Name it again with --explorer.")
@@ -68,25 +81,52 @@ def resolve(
             "disagreement" if not inherits and (asked.learner == "dqn" or asked.task_weight) else base.explorer
         )
     given["explorer"], explorer = find(given["explorer"])
-    base = base if inherits else base.override(explorer.defaults)
+    base = base if inherits else base.override(explorer.defaults).override(parent.settings if parent else {})
     config = base.override(given)
     changed = list(base.differences(config))
 
-    kwargs = manifest["env_kwargs"] if manifest and env_kwargs is None else registry.checked_kwargs(env_kwargs)
+    kwargs, record, steering = registry.checked_kwargs(env_kwargs), manifest and manifest.get("start_from"), None
+    if model and env_kwargs is None and (manifest or not env or _is_same_kind(env, model["env"])):
+        kwargs = model["env_kwargs"]
     found = None
     if env is not None:
         found = probe(registry.resolve(env, kwargs, config.view()))
         learner = choose_learner(config.explorer, explorer, config.learner, found.spaces, found.can_snapshot)
         config = config.override({"learner": learner, "action_repeat": config.action_repeat or found.action_repeat})
         _check_sense(config, explorer, found.environment)
+        steering = None if toward is None else _steering(toward, config, explorer, found.environment)
+        if parent and not manifest:
+            record = parent.record(config, found.environment, found.spaces, kwargs)
     learners = _possible_learners(config, explorer)
     images = bool(found.spaces.images) if found else config.obs != "state"
     fitted = _fitted(config, learners, images, found.episode_steps if found else None)
+    fitted |= {"collect.prefill": 0} if parent or record else {}  # its model already knows what random actions do
     still_open = fitted.keys() & {"steps"} if inherits else fitted.keys()
     config = config.override({name: fitted[name] for name in still_open - given.keys()})
     reasons = {name: _why_unused(name, config, explorer, learners, images or not found) for name in changed}
     unused = {name: reason for name, reason in reasons.items() if reason}
-    return ResolvedConfig(preset, config, explorer, kwargs, found, unused)
+    if "toward_weight" in changed and toward is None:
+        unused["toward_weight"] = "no reward is given as toward"
+    return ResolvedConfig(preset, config, explorer, kwargs, found, unused, record, parent, steering)
+
+
+def _is_same_kind(env: str | Factory, name: str) -> bool:
+    """Whether it takes the same keyword arguments. All model files do."""
+    own = registry.resolve(env)
+    return own.name == name or (own.origin == "model file" and name.startswith("mujoco:"))
+
+
+def _steering(toward: RewardLike, config: Config, explorer: ExplorerSpec, environment: EnvFactory) -> Reward:
+    if config.task_weight:
+        raise UserError("toward and task_weight both give the explorer a reward. Choose one.")
+    if not config.has_world_model or all(list(actor) == ["novelty"] for actor in explorer.actors):
+        raise UserError(f"toward steers an explorer that learns in imagination, and here {config.explorer} does not.")
+    reward = rewards.resolve(toward, environment.name)
+    if reward.needs_goal:
+        raise UserError(
+            f"toward takes a reward with no goal. Fix one, as with functools.partial({reward.name}, goal=...)."
+        )
+    return reward
 
 
 def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpec, dict[str, Any], str]:
@@ -98,9 +138,13 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
     if folder.has_begun():
         _check_resume(folder, resolved, found)
         spaces = folder.spaces
+    elif resolved.parent:
+        spaces, spaces.names = copy.copy(resolved.parent.context.folder.spaces), found.spaces.names
+    inherited = resolved.start_from["steps"] if resolved.start_from else 0
     done = folder.progress().steps
-    needs = preflight.check_room(found, config, folder, done, len(resolved.explorer.actors))
+    needs = preflight.check_room(found, config, folder, done, len(resolved.explorer.actors), inherited)
     spec = ExplorationSpec(folder, config, environment, resolved.explorer, spaces, found.can_snapshot, needs.spill)
+    spec = spec._replace(toward=resolved.toward, inherited_steps=inherited)
     entries = {
         "env": environment.name,
         "env_kwargs": resolved.env_kwargs,
@@ -108,8 +152,14 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
         "spaces": spaces.describe(),
         "episode_steps": found.episode_steps,
         "preset": resolved.preset,
+        "start_from": resolved.start_from,
+        "toward": _about(resolved.toward),
     }
     return spec, entries, preflight.summary(environment.name, found, config, needs, done)
+
+
+def _about(reward: Reward | None) -> dict[str, str] | None:
+    return reward and {"name": reward.name, "source": reward.source}
 
 
 def _possible_learners(config: Config, explorer: ExplorerSpec) -> set[str]:
@@ -192,6 +242,10 @@ def _check_resume(folder: RunFolder, resolved: ResolvedConfig, found: EnvInfo) -
     stored, given = manifest["env_kwargs"], resolved.env_kwargs
     if keys := sorted(key for key in stored | given if stored.get(key, ...) != given.get(key, ...)):
         differences.append(f"env_kwargs differs in {', '.join(keys)}")  # a value may be a secret
+    if (steered := manifest.get("toward")) != _about(resolved.toward):
+        differences.append(f"toward is {steered['name'] + ', as it was then,' if steered else 'not given'} there")
+    if resolved.parent and (resolved.start_from or {}).get("id") != resolved.parent.context.folder.manifest["id"]:
+        differences.append("it did not start from that run")
     if found.spaces != folder.spaces:
         differences.append("the observation or action space differs")
     if not differences:

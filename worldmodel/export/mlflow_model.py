@@ -39,7 +39,9 @@ def _save(program: Path, folder: Path) -> None:
             folder,
             python_model=str(Path(__file__).with_name("mlflow_policy.py")),
             artifacts={"program": str(program)},
-            signature=mlflow.models.ModelSignature(schema("observation", "state"), schema("action", "state")),
+            signature=mlflow.models.ModelSignature(
+                schema("observation", "state", *["goal"] * ("goal_size" in about)), schema("action", "state")
+            ),
             pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", "numpy"],
             metadata=about,
         )

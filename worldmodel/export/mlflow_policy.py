@@ -11,8 +11,9 @@ class ExportedPolicy(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mi
         self._program = torch.export.load(context.artifacts["program"]).module()
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would enforce hints
+        names = [name for name in ("observation", "state", "goal") if name in model_input]
         with torch.no_grad():
-            action, state = self._program(*(torch.tensor(model_input[name]) for name in ("observation", "state")))
+            action, state = self._program(*(torch.tensor(model_input[name]) for name in names))
         return {"action": action.numpy(), "state": state.numpy()}
 
 

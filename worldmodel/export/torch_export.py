@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from planners.actor import Actor
 from tasks.spaces.actions import span
 from tasks.spaces.serialise import leaves
+from worldmodel.core.nn.layers import with_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.adaptations import RECORD
 from worldmodel.runs.atomic import check_file, write_atomically
@@ -24,6 +25,7 @@ class Program(nn.Module):
     """(observation [N, O], state [N, S]) to (action [N, K], state). A state of zeros starts an episode.
 
     Observations are flattened by Gymnasium. An action is its values in the environment's own units, in the same order.
+    With a `goal_scale`, the mean and the deviation of its goals, it also takes a goal [N, G].
     """
 
     matrix: Tensor
@@ -31,39 +33,45 @@ class Program(nn.Module):
     low: Tensor
     high: Tensor
     whole: Tensor
+    goal_scale: Tensor
 
-    def __init__(self, model: WorldModel, actor: Actor) -> None:
+    def __init__(
+        self, model: WorldModel, actor: Actor, action_repeat: int, goal_scale: tuple[Tensor, Tensor] | None
+    ) -> None:
         super().__init__()
         self.normaliser, self.encoder, self.dynamics = model.normaliser, model.encoder, model.dynamics
         self.actor = actor
         self.sizes = [model.latent_size, model.action_size, 1]
         for name, values in _to_environment(model).items():
             self.register_buffer(name, torch.as_tensor(values, dtype=torch.bool if name == "whole" else torch.float32))
+        self.register_buffer("goal_scale", torch.cat(goal_scale) if goal_scale else None)
+        self.inputs = {"observation": model.spaces.observation_size, "state": sum(self.sizes)}
+        self.inputs |= {"goal": goal_scale[0].shape[1]} if goal_scale else {}
+        sizes = {f"{name}_size": size for name, size in (self.inputs | {"action": len(self.low)}).items()}
+        self.about = json.dumps(sizes | {"action_repeat": action_repeat, "spaces": model.spaces.describe()})
 
-    def forward(self, observation: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def exported(self) -> torch.export.ExportedProgram:
+        example, batch = tuple(torch.zeros(2, size) for size in self.inputs.values()), torch.export.Dim("batch")
+        exported = torch.export.export(self.requires_grad_(False), example, dynamic_shapes=({0: batch},) * len(example))
+        for node in exported.graph.nodes:  # a stack trace names files on this machine
+            node.meta.pop("stack_trace", None)
+        return exported
+
+    def forward(self, observation: Tensor, state: Tensor, goal: Tensor | None = None) -> tuple[Tensor, Tensor]:
         latent, previous, begun = state.split(self.sizes, -1)
         embedding = self.encoder(self.normaliser(observation))
         latent = self.dynamics.observe(latent, previous, embedding, 1 - begun[:, 0])[0]
-        unit = self.actor.mode(latent)
+        unit = self.actor.mode(
+            with_context(latent, None if goal is None else (goal - self.goal_scale[0]) / self.goal_scale[1])
+        )
         action = unit @ self.matrix + self.offset
         action = torch.where(self.whole, action.round(), action).clamp(self.low, self.high)
         return action, torch.cat([latent, unit, torch.ones_like(begun)], -1)
 
 
-def save_program(model: WorldModel, actor: Actor, action_repeat: int, path: Path) -> Path:
-    check_file(path := path.expanduser(), ".pt2", _is_our_program)
-    program, batch = Program(model, actor).requires_grad_(False), torch.export.Dim("batch")
-    example = torch.zeros(2, model.spaces.observation_size), torch.zeros(2, sum(program.sizes))
-    exported = torch.export.export(program, example, dynamic_shapes=({0: batch}, {0: batch}))
-    for node in exported.graph.nodes:  # a stack trace names files on this machine
-        node.meta.pop("stack_trace", None)
-    sizes = {
-        "observation_size": example[0].shape[1],
-        "state_size": example[1].shape[1],
-        "action_size": len(program.low),
-    }
-    about, buffer = sizes | {"action_repeat": action_repeat, "spaces": model.spaces.describe()}, io.BytesIO()
-    torch.export.save(exported, buffer, extra_files={ABOUT: json.dumps(about)})
+def save_program(program: Program, path: Path) -> Path:
+    check_file(path, ".pt2", _is_our_program)
+    torch.export.save(program.exported(), buffer := io.BytesIO(), extra_files={ABOUT: program.about})
     write_atomically(path, buffer.getvalue())
     return path.resolve()
 

@@ -48,7 +48,7 @@ def panels(charts: Mapping[str, Sequence[Line]], x_label: str, log: bool = False
             if log:
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))
                 axes.yaxis.set_minor_formatter(lambda *_: "")
-            if number == 0 and len(lines) > 1:
+            if number == 0 and len(lines) > 1 and lines[0].label:
                 axes.legend(axes.lines, [line.label for line in lines])
         buffer = io.BytesIO()
         figure.savefig(buffer, format="png", dpi=130)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from statistics import median
 from typing import Any
 
 
@@ -21,7 +22,17 @@ def evaluation_cells(evaluation: Mapping[str, Any]) -> dict[str, Any]:
         "95% interval": interval and " to ".join(map(number, interval)),
         "mean length": sum(lengths) / len(lengths) if lengths else None,
         "terminated": None if terminated is None else f"{terminated:.0%}",
+    } | outcome_cells(evaluation)
+
+
+def outcome_cells(evaluation: Mapping[str, Any]) -> dict[str, str]:
+    """The rates and the measures that were asked for."""
+    cells = {
+        title: "{:.0%} ({:.0%} to {:.0%})".format(rate, *evaluation[f"{name}_ci95"])
+        for name, title in (("success", "success"), ("violation", "violations"))
+        if (rate := evaluation.get(f"{name}_rate")) is not None
     }
+    return cells | {f"median {name}": number(median(each)) for name, each in evaluation.get("measures", {}).items()}
 
 
 def facts_table(facts: Mapping[str, Any]) -> str:

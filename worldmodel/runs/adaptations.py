@@ -1,8 +1,10 @@
 """The folders that adapting adds to a run: one for each reward, never written over."""
 
+import hashlib
 import itertools
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import filelock
 
 from tasks.errors import RunError, UserError
 from worldmodel.progress import say
+from worldmodel.runs.atomic import write_atomically
 from worldmodel.runs.folder import RunFolder, read_json, reading, write_json
 from worldmodel.runs.migrations import FORMAT_VERSION, migrate_record
 
@@ -78,6 +81,15 @@ class AdaptationFolder:
     def write(self, record: dict[str, Any]) -> None:
         self.record = record | {"format_version": FORMAT_VERSION}
         write_json(self.path / RECORD, self.record)
+
+    def add_trajectories(self, data: bytes) -> str | None:
+        """The name of the file that holds them, if one could be written."""
+        name = f"trajectories-{hashlib.sha256(data).hexdigest()[:12]}.npz"
+        with suppress(RunError):
+            if self.path.exists():
+                write_atomically(self.path / name, data)
+                return name
+        return None
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
         """Record a result. A run that cannot be written is still worth evaluating, so there this only warns."""

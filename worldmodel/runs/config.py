@@ -62,7 +62,7 @@ class AdaptSettings:
     """Which transitions the critics learn from. `auto` is imagined ones where the model predicts well enough."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
-    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1)
+    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1, noise=None)
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
     sample: Size | None = None
@@ -103,6 +103,8 @@ class Config:
     """The weight on the explorer's intrinsic reward."""
     task_weight: Weight = 0.0
     """The weight on the environment's own reward while exploring. Above 0, no result is zero-shot."""
+    toward_weight: Positive = 3.0
+    """The weight on the reward given as `toward`, scaled to the range 0 to 1."""
     collect: CollectSettings = CollectSettings()
     """How experience is collected while exploring with a world model."""
     model: ModelSettings = ModelSettings()
@@ -146,8 +148,8 @@ class Config:
     def explorer_config(self, spaces: Spaces) -> ExplorerConfig:
         return ExplorerConfig(spaces, self.bonus_weight, self.task_weight, self.dqn, self.tabular, self.go_explore)
 
-    def imagination_config(self, spaces: Spaces) -> ImaginationConfig:
-        weights = self.bonus_weight, self.task_weight, self.adapt.actor.discount
+    def imagination_config(self, spaces: Spaces, steered: bool = False) -> ImaginationConfig:
+        weights = self.bonus_weight, self.task_weight, self.toward_weight * steered, self.adapt.actor.discount
         return ImaginationConfig(spaces, *weights, self.collect.longest_hold, self.actor, self.objectives)
 
     def product_size(self, spaces: Spaces) -> int:
@@ -155,12 +157,13 @@ class Config:
         pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.cnn_depth
         return max(self.actor.product_size(), pixels) if self.has_world_model else 0
 
-    def replay_rows(self, spaces: Spaces) -> int:
+    def replay_rows(self, spaces: Spaces, inherited_steps: int = 0) -> int:
         """An action adds one row, and another if it ends an episode.
 
         Images are too large to leave room for the worst case, so with very short episodes their oldest drop out.
         """
-        rows = int(1.25 * self.steps / self.repeat) if spaces.images else 2 * self.steps
+        steps = self.steps + inherited_steps
+        rows = int(1.25 * steps / self.repeat) if spaces.images else 2 * steps
         return min(self.collect.capacity, rows + 2 * self.collect.envs)
 
     def flat(self) -> dict[str, Any]:

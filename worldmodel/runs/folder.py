@@ -36,6 +36,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
+        self.first_weights = self.checkpoint.with_name("inherited.safetensors")
         self.metrics = self.path / "metrics.jsonl"
         self.adaptations = self.path / "adaptations"
         self.report = self.path / "report" / "report.html"
@@ -83,6 +84,12 @@ class RunFolder:
         self.manifest = before | entries
         vars(self).pop("spaces", None)
         write_json(self.path / MANIFEST, self.manifest)
+
+    @property
+    def inherited(self) -> Progress:
+        """The steps and episodes that it took over from the run that it started from."""
+        record = self.manifest.get("start_from")
+        return Progress(record["steps"], record["episodes"]) if record else Progress()
 
     def episodes(self) -> EpisodeStore:
         return EpisodeStore(self.path / "episodes", self.spaces, expected=self.progress().episodes)

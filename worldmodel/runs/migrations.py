@@ -47,6 +47,7 @@ _STEPS = [
         new_settings={
             "collect.longest_hold": 32,
             "adapt.sample": None,
+            "toward_weight": 3.0,
             "model.cell": "deep",
             "model.angle_features": True,
             "train.inverse_error_weights": True,
@@ -55,6 +56,10 @@ _STEPS = [
             "train.weight_decay": 0.0,
             "train.annealed_share": 0.0,
             **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
+            "actor.noise": 1.0,
+            "actor.smooth": 0.0,
+            "adapt.actor.noise": None,
+            "adapt.actor.smooth": 0.0,
             "adapt.values": "auto",
             **{
                 f"objectives.novelty.{key}": each
@@ -65,8 +70,9 @@ _STEPS = [
             **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
             **{f"objectives.{name}.discount": None for name in _OBJECTIVES_OF_FORMAT_1},
         },
-        trained_with={"adapt.values": "imagined"},
-        record={"fingerprint": None, "ending": "goal", "tuned": None},
+        trained_with={"adapt.values": "imagined", "adapt.actor.noise": 1.0, "adapt.actor.smooth": 0.0},
+        record={"fingerprint": None, "ending": "goal", "tuned": None, "preview": False, "shape": {}}
+        | {"goals": None, "avoid": None},
         renamed_tensors={
             r"\brssm\.": "dynamics.",
             r"coder\.pictures\.": "coder.images.",
@@ -91,7 +97,7 @@ def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     for step in _steps_from(record.get("format_version", 1), path):
         settings = {**_settings(record["settings"], step, whole=False), **step.trained_with}
         record = {**step.record, **record, "settings": settings}
-    return record | {"format_version": FORMAT_VERSION}
+    return {"function": record["reward"].partition("#")[0]} | record | {"format_version": FORMAT_VERSION}
 
 
 def migrate_tensors(tensors: dict[str, Value], version: int, path: Path) -> dict[str, Value]:

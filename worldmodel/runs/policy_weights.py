@@ -1,12 +1,14 @@
 """A policy's weights. Those that were trained in the same world model share one file of it."""
 
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
 from tasks.errors import UserError
+from tasks.rewards.goals import Goals
 from worldmodel.runs.adaptations import RECORD, AdaptationFolder, writing_beside
 from worldmodel.runs.checkpoints import digest_of, read_tensors, section, write_tensors
 from worldmodel.runs.folder import RunFolder
@@ -26,8 +28,8 @@ def share_model(run: RunFolder, weights: dict[str, Tensor]) -> str:
     return digest
 
 
-def read_policy(run: RunFolder, folder: AdaptationFolder) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights of its world model, and its own."""
+def read_policy(run: RunFolder, folder: AdaptationFolder) -> tuple[dict[str, Tensor], dict[str, Tensor], Goals | None]:
+    """The weights of its world model, its own, and the goals that it was trained for."""
     weights = read_tensors(folder.weights)
     if not (model := section("model", weights)):
         if not re.fullmatch(r"[0-9a-f]+", digest := str(folder.record.get("model"))):
@@ -39,7 +41,22 @@ def read_policy(run: RunFolder, folder: AdaptationFolder) -> tuple[dict[str, Ten
             raise UserError(
                 f"{error}. Restore it, or adapt to any reward at {steps} steps, which writes it."
             ) from error
-    return model, section("task", weights)
+    goals = Goals(weights["goals"].numpy(), folder.record["goals"] == "box") if "goals" in weights else None
+    return model, section("task", weights), goals
+
+
+def remove_policy(run: RunFolder, folder: AdaptationFolder) -> None:
+    """With its model's file, unless another policy has that too, or may be about to."""
+    with writing_beside(run):
+        try:
+            shutil.rmtree(folder.path.rename(run.adaptations / f"removed-{folder.path.name}"))
+        except OSError as error:
+            raise UserError(f"Could not remove {folder.path}: {error.strerror}.") from error
+        others, problems = AdaptationFolder.readable_in(run)
+        if not (problems or any(each.is_dir() for each in run.adaptations.glob("unfinished-*"))):
+            used = {_shared(run, str(each.record.get("model"))) for each in others}
+            for path in set(run.adaptations.glob(_shared(run, "*").name)) - used:
+                path.unlink()
 
 
 def _shared(run: RunFolder, digest: str) -> Path:

@@ -17,6 +17,7 @@ def summarise(folder: RunFolder) -> dict[str, Any]:
         "env": manifest["env"],
         "preset": manifest["preset"],
         **{name: config[name] for name in ("explorer", "learner", "obs", "seed", "action_repeat", "task_weight")},
+        **{name: manifest[name]["name"] for name in ("start_from", "toward") if manifest.get(name)},
         "budget": config["steps"],
         **{name: getattr(progress, name) for name in ("steps", "episodes", "updates")},
         "kept_steps": folder.kept_steps(),
@@ -48,6 +49,5 @@ def by_environment(evaluations: Collection[dict[str, Any]]) -> dict[str, list[di
 
 
 def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
-    facts = {name: folder.record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending")}
-    facts["preview"] = folder.record.get("preview", False)
+    facts = {name: folder.record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending", "preview")}
     return {"folder": folder.path.name} | facts | by_environment(folder.record["evaluations"])

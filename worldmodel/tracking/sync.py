@@ -8,6 +8,7 @@ import math
 import os
 import platform
 import re
+import statistics
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from worldmodel.runs.folder import MLFLOW_NOTE, RunFolder, read_mlflow_note, rea
 from worldmodel.tracking import backend
 
 _BATCH, _PARAMETER_BATCH = 900, 100  # what MLflow takes in one call
+_LONGEST_KEY = 100
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its page for LLMs
 _DESCRIPTION = (
     "An exploration. Model metrics are against simulator steps. Each child run is a reward that was adapted to, "
@@ -115,6 +117,8 @@ class MlflowSync:
             self.client.set_terminated(run_id)
         for evaluation in record["evaluations"][int(run.data.tags.get("evaluations", 0)) :]:
             self._log(run_id, _evaluation_rows(evaluation, record["steps"]))
+            if (name := evaluation.get("trajectories_file")) and (file := folder.path / Path(name).name).is_file():
+                self.client.log_artifact(run_id, str(file))
         self.client.set_tag(run_id, "evaluations", sent["evaluations"])
         self._note(folder.path, {"run_id": run_id} | sent)
 
@@ -170,14 +174,24 @@ class MlflowSync:
 
 def _evaluation_rows(evaluation: dict[str, Any], steps: int) -> list[dict[str, Any]]:
     """A result from another environment than the explored one has names of its own, and never replaces `return/`."""
-    prefix = f"other_env/{re.sub(r'[^A-Za-z0-9_-]', '_', evaluation['env'])}/" if evaluation.get("env") else ""
+    prefix = f"other_env/{_as_key(evaluation['env'])}/" if evaluation.get("env") else ""
     planner, at = evaluation["planner"], {"steps": steps, "time": evaluation["time"]}
     name, (low, high) = f"{prefix}return/{planner}", evaluation["ci95"]
     row = at | {name: evaluation["mean"], f"{name}/ci95_low": low, f"{name}/ci95_high": high}
     if lengths := evaluation.get("lengths"):
         row[f"{prefix}length/{planner}"] = sum(lengths) / len(lengths)
     row[f"{prefix}terminated/{planner}"] = evaluation.get("terminated")
+    for kind in ("success", "violation"):
+        if interval := evaluation.get(f"{kind}_ci95"):
+            key = f"{prefix}{kind}_rate/{planner}"
+            row |= {key: evaluation[f"{kind}_rate"], f"{key}/ci95_low": interval[0], f"{key}/ci95_high": interval[1]}
+    for measure, values in evaluation.get("measures", {}).items():
+        row[f"{prefix}median/{_as_key(measure)}/{planner}"] = statistics.median(values)
     return [row, *(at | {"steps": i, f"{name}/episodes": each} for i, each in enumerate(evaluation["returns"]))]
+
+
+def _as_key(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:_LONGEST_KEY] or "_"
 
 
 def _hexadecimal(identity: str) -> str:

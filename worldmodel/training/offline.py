@@ -76,7 +76,8 @@ def filled_replay(
     episodes: Iterable[Episode], model: WorldModel, config: Config, folder: RunFolder
 ) -> tuple[ReplayBuffer, int]:
     """With the number of actions that it was given. Images go to disk, from where the system caches what fits."""
-    replay, actions = ReplayBuffer(config.replay_rows(model.spaces), model.spaces, model.device, folder.adaptations), 0
+    rows = config.replay_rows(model.spaces, folder.inherited.steps)
+    replay, actions = ReplayBuffer(rows, model.spaces, model.device, folder.adaptations), 0
     for episode in episodes:
         replay.add_episode(episode)
         actions += len(episode)

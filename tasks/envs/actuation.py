@@ -1,0 +1,76 @@
+"""Reading a robot's file, and giving it the actuators and the ranges of actions that it leaves unsaid."""
+
+from typing import Any
+
+import numpy as np
+
+from tasks.errors import UserError
+from tasks.physics.libraries import mujoco
+
+_JOINT = mujoco.mjtJoint
+_SERVO_FREQUENCY, _WHEEL_SPEED = 20.0, 10.0
+"""In radians a second. A servo is critically damped, for the inertia that its joint has in the file's own pose."""
+
+
+def read_model(path: str) -> Any:
+    """An MJCF file's `MjModel`, or a URDF file's with a servo on each joint."""
+    spec = mujoco.MjSpec.from_file(path)
+    if path.lower().endswith(".urdf"):
+        _add_servos(spec, spec.compile())
+    model = spec.compile()
+    if not model.nu:
+        raise UserError("it has no actuators, so an agent could change nothing. Add an <actuator> section.")
+    for number in np.flatnonzero(model.actuator_ctrllimited == 0):
+        if (found := _meant_range(model, number)) is not None:
+            model.actuator_ctrllimited[number], model.actuator_ctrlrange[number] = 1, np.sort(found)
+    check_ranges(model)
+    return model
+
+
+def check_ranges(model: Any) -> None:
+    unlimited = np.flatnonzero(model.actuator_ctrllimited == 0)
+    if len(unlimited):
+        names = ", ".join(model.actuator(int(number)).name or f"number {number}" for number in unlimited)
+        raise UserError(
+            f"these actuators have no ctrlrange, which would bound their actions: {names}. In the model, give each "
+            'one a ctrlrange such as "-1 1", or inheritrange="1" if it is a position actuator on a limited joint.'
+        )
+
+
+def _meant_range(model: Any, number: int) -> np.ndarray | None:
+    """A position servo may ask for any of its joint's range, and a motor for any force that is allowed."""
+    gain, bias, gear = model.actuator_gainprm[number, 0], model.actuator_biasprm[number], model.actuator_gear[number, 0]
+    joint = model.actuator_trnid[number, 0]
+    on_joint = model.actuator_trntype[number] == mujoco.mjtTrn.mjTRN_JOINT and model.jnt_type[joint] in _ON_AN_AXIS
+    integrates = model.actuator_dyntype[number] == mujoco.mjtDyn.mjDYN_INTEGRATOR
+    if integrates or model.actuator_gaintype[number] != mujoco.mjtGain.mjGAIN_FIXED or not (gain and gear):
+        return None
+    if model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_NONE:
+        if model.actuator_forcelimited[number]:
+            return np.asarray(model.actuator_forcerange[number] / gain)
+        return model.jnt_actfrcrange[joint] / gain / gear if on_joint and model.jnt_actfrclimited[joint] else None
+    is_servo = model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_AFFINE and (bias[0], bias[1]) == (0, -gain)
+    return model.jnt_range[joint] * gear if is_servo and on_joint and model.jnt_limited[joint] else None
+
+
+_ON_AN_AXIS = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
+
+
+def _add_servos(spec: Any, model: Any) -> None:
+    """URDF has no actuators. A joint with limits follows a position, and one without a speed, within its effort.
+
+    One that mimics another is moved by that.
+    """
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff servos on light links need it
+    followers = {each.name1 for each in spec.equalities if each.type == mujoco.mjtEq.mjEQ_JOINT}
+    data = mujoco.MjData(model)
+    mujoco.mj_forward(model, data)
+    for joint in map(model.joint, range(model.njnt)):
+        if joint.type[0] in _ON_AN_AXIS and joint.name not in followers:
+            inertia = joint.M0[0]
+            servo = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+            if joint.limited[0]:
+                servo.set_to_position(kp=inertia * _SERVO_FREQUENCY**2, kv=2 * inertia * _SERVO_FREQUENCY)
+            else:
+                servo.set_to_velocity(kv=inertia * _SERVO_FREQUENCY)
+                servo.ctrlrange = [-_WHEEL_SPEED, _WHEEL_SPEED]
