@@ -29,7 +29,7 @@ class ActorCritic(LatentPolicy):
         members: int = 1,
         context_size: int = 0,
     ) -> None:
-        super().__init__(model, settings, members, context_size)
+        super().__init__(model, settings, members, context_size, settings.starts)
         self.streams, self._streams = nn.ModuleList(streams), list(streams)
         self.capturable = self.portable = all(stream.capturable for stream in streams)
         inputs = model.latent_size + context_size
@@ -77,24 +77,25 @@ class ActorCritic(LatentPolicy):
         imagined, horizon = rollouts.transitions, 1 / (1 - self.settings.discount)
         continues = self._continues(imagined.next_state)
         weight = survival(alive, continues.detach())
-        pairs = zip(self._streams, self.slow_critics, strict=True)
-        returns = [self._returns(stream, critic, rollouts, continues) for stream, critic in pairs]
+        scores = [stream.score(imagined, rollouts.context) for stream in self._streams]
+        parts = zip(self._streams, self.slow_critics, scores, strict=True)
+        returns = [self._returns(stream, critic, score, rollouts, continues) for stream, critic, score in parts]
         total = torch.stack([stream.weighted(each) for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
         gain = horizon * total + self.entropy_bonus(rollouts.entropy)
         if self.actor.actions.discrete_parts:
             advantage = total - self.value(imagined.state, rollouts.context)
             gain = gain + rollouts.log_prob * horizon * advantage.detach()
-        loss = (self.roughness(rollouts) - (weight * gain).mean((1, 2))).sum()
+        loss = (self.roughness(rollouts, scores[0]) - (weight * gain).mean((1, 2))).sum()
         return loss, torch.stack(returns).detach(), weight, total.detach().mean((1, 2))
 
     _compiled_actor_loss = compiled(_actor_loss)
 
     def _returns(
-        self, stream: RewardStream, critic: nn.Module, rollouts: ImaginedRollouts, continues: Tensor
+        self, stream: RewardStream, critic: nn.Module, score: Tensor, rollouts: ImaginedRollouts, continues: Tensor
     ) -> Tensor:
         imagined, discount = rollouts.transitions, stream.discount or self.settings.discount
         value = critic(with_context(imagined.next_state, rollouts.context)).squeeze(-1)
-        reward = (1 - discount) * stream.score(imagined, rollouts.context)
+        reward = (1 - discount) * score
         if stream.non_episodic:  # the model cannot imagine a reset, so what follows one is worth the average
             reward = reward + discount * (1 - continues) * value.detach().mean((1, 2), keepdim=True)
         return lambda_returns(reward, value, discount * continues, self.settings.td_lambda)

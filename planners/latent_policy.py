@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from worldmodel.core.world_model import WorldModel
 
 _SMOOTH_WORLD_NOISE = 0.2
 """The model's noise is mostly its own blur. A policy learns to let that shake it out of poses, and then gets stuck."""
-_TEMPERATURE_RATE = 0.03
+_TEMPERATURE_RATE, _NEVER, _GOING_ON = 0.03, 1e30, 0.75
 _LOG_TEMPERATURES = math.log(1e-5), math.log(1.0)
 
 
@@ -31,6 +32,8 @@ class ActorSettings:
     """Imagined rollouts in each update, for each reward."""
     horizon: Size = 10
     """Actions in each imagined rollout."""
+    carried: Fraction = 0.0
+    """The share of the rollouts that may go on from where earlier ones ended, and so reach the policy's own states."""
     discount: Discount = 0.98
     """The discount for each action, γ."""
     td_lambda: Fraction = 0.9
@@ -40,7 +43,9 @@ class ActorSettings:
     noise: Fraction | None = 1.0
     """The share of the model's own noise that is imagined. With null a fifth, or all where states are countable."""
     smooth: Weight = 0.0
-    """The cost of a change of action: on its mean square in [-1, 1], against a reward of about unit range."""
+    """A cost on the mean square of the change of action, in [-1, 1]. It does not depend on the reward's scale."""
+    rest: Weight = 0.0
+    """More of that cost where the reward is near its best, if the explored episodes show that it can be had at rest."""
     optimiser: OptimiserName = "soap"
     """The optimiser of the actor and the critics."""
     learning_rate: Positive = 2e-3
@@ -65,6 +70,33 @@ class ImaginedRollouts(NamedTuple):
     context: Tensor | None
 
 
+class CarriedRollouts(nn.Module):
+    """Where the last update's first rollouts ended, with their contexts."""
+
+    ends: Tensor
+    survived: Tensor
+
+    def __init__(self, members: int, count: int, size: int) -> None:
+        super().__init__()
+        self.register_buffer("ends", torch.zeros(members, count, size))
+        self.register_buffer("survived", torch.zeros(members, count, 1))
+
+    def mixed_into(self, starts: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        joined, count = with_context(starts, context), self.ends.shape[1]
+        goes_on = torch.rand_like(self.survived) < _GOING_ON * self.survived
+        joined = torch.cat([torch.where(goes_on, self.ends, joined[:, :count]), joined[:, count:]], 1)
+        return joined[..., : starts.shape[-1]].contiguous(), None if context is None else joined[
+            ..., starts.shape[-1] :
+        ].contiguous()
+
+    @torch.no_grad()
+    def keep(self, latents: Tensor, context: Tensor | None, continues: Callable[[Tensor], Tensor]) -> None:
+        """From rollouts [M, H, N, F]."""
+        count = self.ends.shape[1]
+        self.ends.copy_(with_context(latents[:, -1], context)[:, :count])
+        self.survived.copy_(continues(latents[:, :, :count]).amin(1).unsqueeze(-1))
+
+
 class LatentPolicy(Planner):
     """M independent policies, trained as one batch, in a `model` that takes no gradient.
 
@@ -73,11 +105,17 @@ class LatentPolicy(Planner):
     """
 
     log_temperature: Tensor
+    rests_above: Tensor
+    """[M], the reward at unit scale above which `rest` applies. Whoever trains the policy sets it."""
     critics: nn.ModuleList
     critic_optimiser: Soap
 
-    def __init__(self, model: WorldModel, settings: ActorSettings, members: int, context_size: int) -> None:
+    def __init__(
+        self, model: WorldModel, settings: ActorSettings, members: int, context_size: int, rollouts: int
+    ) -> None:
         super().__init__(model.action_size)
+        count, size = int(settings.carried * rollouts), model.latent_size + context_size
+        self.carried = CarriedRollouts(members, count, size).to(model.device) if count else None
         self.settings, self.members = settings, members
         # Bound methods, so that the model's weights are not counted among the planner's.
         self._predict, self._continues = model.dynamics.imagine_step, model.continues
@@ -86,6 +124,7 @@ class LatentPolicy(Planner):
         self.actor = Actor(model, settings.units, members, context_size).to(model.device)
         self.actor_optimiser = self.optimiser_of(self.actor)
         self.register_buffer("log_temperature", torch.full((members, 2), math.log(1e-2), device=model.device))
+        self.register_buffer("rests_above", torch.full((members,), _NEVER, device=model.device), persistent=False)
 
     @abstractmethod
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
@@ -118,6 +157,8 @@ class LatentPolicy(Planner):
         return entropy.sum(-1)
 
     def imagine(self, starts: Tensor, context: Tensor | None = None, horizon: int | None = None) -> ImaginedRollouts:
+        if self.carried:
+            starts, context = self.carried.mixed_into(starts, context)
         shape = (horizon or self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self.action_size, device=starts.device)
         state_noise = self._noise * torch.randn(*shape, self._noise_size, device=starts.device)
@@ -125,14 +166,18 @@ class LatentPolicy(Planner):
         steps = scan(self._imagine_step, starts.detach(), action_noise, state_noise, *contexts)
         next_latent, latent, action, *rest = (each.transpose(0, 1).contiguous() for each in steps)
         entropy, log_prob, centre = rest
+        if self.carried:
+            self.carried.keep(next_latent, context, self._continues)
         over_time = None if context is None else context[:, None]
         return ImaginedRollouts(Transitions(latent, action, next_latent), entropy, log_prob, centre, over_time)
 
-    def roughness(self, rollouts: ImaginedRollouts) -> Tensor | float:
-        """The cost [M] of an average step's change of action."""
-        if not (self.settings.smooth and self.actor.actions.continuous and rollouts.centre.shape[1] > 1):
+    def roughness(self, rollouts: ImaginedRollouts, reward: Tensor) -> Tensor | float:
+        """The cost [M] of the rollouts' changes of action, where the first steps earned `reward` [M, H', N]."""
+        settings, steps = self.settings, rollouts.centre.shape[1] - 1
+        if not ((settings.smooth or settings.rest) and self.actor.actions.continuous and steps):
             return 0
-        return self.settings.smooth * rollouts.centre.diff(dim=1).square().mean((1, 2, 3))
+        weight = settings.smooth + settings.rest * (reward[:, :steps] > self.rests_above[:, None, None])
+        return (weight * rollouts.centre.diff(dim=1).square().mean(-1)).mean((1, 2)) / (1 - settings.discount)
 
     def _imagine_step(
         self, latent: Tensor, action_noise: Tensor, state_noise: Tensor, context: Tensor | None = None

@@ -55,7 +55,9 @@ class RealValueActorCritic(LatentPolicy):
         pessimism: float = 1,
         non_episodic: bool = False,
     ) -> None:
-        super().__init__(model, settings, members, context_size)
+        rollouts = 0 if reward is None else math.ceil(_FEWER_STARTS * settings.starts)
+        super().__init__(model, settings, members, context_size, rollouts)
+        self._rollouts = rollouts
         self.reward, self._pessimism, self._non_episodic = reward, pessimism, non_episodic
         self._afterstate, self._afterstate_of = model.dynamics.afterstate, model.dynamics.afterstate_of
         self.constraint = constraint
@@ -81,7 +83,7 @@ class RealValueActorCritic(LatentPolicy):
         gain, value, entropy = self._first_action_gain(latent, 1 - terminal, self._action_noise(terminal), context)
         metrics: Metrics = {}
         if self.reward is not None:
-            some = slice(math.ceil(_FEWER_STARTS * self.settings.starts))
+            some = slice(self._rollouts)
             horizon = math.ceil(self.settings.horizon / _SHORTENING)
             rollouts = self.imagine(latent[:, some], None if context is None else context[:, some], horizon + 1)
             gain = gain + self._imagined_gain(rollouts, 1 - terminal[:, some])
@@ -135,7 +137,7 @@ class RealValueActorCritic(LatentPolicy):
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]
         gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
-        return _IMAGINED_SHARE * (alive * gain).mean(1) - self.roughness(rollouts)
+        return _IMAGINED_SHARE * (alive * gain).mean(1) - self.roughness(rollouts, rewards[0])
 
     def _with_score_function(self, value: Tensor, log_prob: Tensor, latent: Tensor, context: Tensor | None) -> Tensor:
         """`value` as a sum of rewards, whose gradient also reaches discrete actions, by REINFORCE."""

@@ -145,3 +145,18 @@ def test_local_jobs_are_spread_over_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(executors, "Process", Worker)
     monkeypatch.setattr(executors, "ready", lambda busy, timeout: list(busy))
     assert dict(executors.in_processes([None] * 4, 4, on_gpu=True)) == {0: "5", 1: "7", 2: "5", 3: "7"}
+
+
+def test_runs_that_exist_are_compared_without_exploring(tmp_path, capsys):
+    cases = {"a": ("optimistic", 0), "b": ("optimistic", 1), "c": ("epsilon-greedy", 0)}
+    runs = [wm.explore("chain-24", out=tmp_path / k, explorer=e, seed=s, episodes=60) for k, (e, s) in cases.items()]
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/checkpoints/*")}
+    line = ["compare", *(str(run.path) for run in runs), "--out", str(tmp_path / "together")]
+    assert main([*line, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["explorers"]
+    assert found["optimistic"]["coverage"] == [24, 24]
+    assert (found["epsilon-greedy"]["first_success"], found["epsilon-greedy"]["runs"]) == ([None], [line[3]])
+    assert main(line) == 0
+    assert written == {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/checkpoints/*")}
+    with pytest.raises(wm.UserError, match="steps would have no effect"):
+        wm.compare(runs, out=tmp_path / "together", steps=100)

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch.testing import assert_close
 
 import worldmodel as wm
@@ -147,10 +148,11 @@ def test_exploring_resumes_exactly_and_every_kind_of_policy_is_trained_and_acts(
     assert_close(*(read_tensors(each.context.folder.checkpoint) for each in (run, whole)), rtol=1e-3, atol=1e-4)
 
     few = {"updates": 3, "reward_updates": 8, "shot_updates": 1}
+    goals = {"goals": Box(-1, 1, (1,)), "avoid": lambda physics: physics.cart_position() > 0}
     policies = [
         run.adapt("swingup", adapt=few | {"values": "imagined"}, planner="mpc"),
         run.adapt("swingup", adapt=few | {"values": "real"}, shots=2),
-        # GOALS
+        run.adapt(lambda physics, goal: -abs(physics.cart_position() - goal), **goals, planner="mpc", adapt=few),
     ]
     for policy in policies:
         assert np.isfinite([policy.evaluate(2).mean, policy.forecast.expected_return]).all()

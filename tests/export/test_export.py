@@ -187,3 +187,39 @@ def test_an_imported_action_outside_its_space_is_refused(action, tmp_path, untra
         file["episode_0/actions"][0] = action
     with pytest.raises(wm.UserError, match=f"episode 0 .* an action holds {action}"):
         wm.import_minari(dataset, out=tmp_path / "new", preset="tiny")
+
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules.update(dict.fromkeys(["worldmodel", "planners", "tasks", "torch"]))
+import numpy as np, onnxruntime
+path, observations, goals = json.load(sys.stdin)
+session = onnxruntime.InferenceSession(path)
+about = json.loads(session.get_modelmeta().custom_metadata_map["about.json"])
+state, actions = np.zeros((3, about["state_size"]), np.float32), []
+for observation, goal in zip(np.float32(observations), np.float32(goals)):
+    action, state = session.run(None, {"observation": [observation] * 3, "state": state, "goal": [goal] * 3})
+    actions.append(action[2].tolist())
+print(json.dumps(actions))
+"""
+
+
+def test_a_goal_policy_acts_alike_in_every_format_and_in_onnxruntime_with_no_torch(cartpole, tmp_path):
+    run, state, actions = wm.load(cartpole), None, []
+    policy = run.adapt(lambda physics, goal: -abs(physics.cart_position() - goal), goals=Box(0, 2, (1,)))
+    episode, goals = next(run.episodes()), [[0.2]] * 10 + [[1.5]] * 10
+    for observation, goal in zip(episode.observations, goals, strict=False):
+        action, state = policy.act(observation, state, goal=goal)
+        actions.append(action)
+    for _ in range(2):  # an export replaces an earlier one
+        path = policy.export(tmp_path / "policy.onnx")
+    request = json.dumps([str(path), episode.flat_observations[:20].tolist(), goals])
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], input=request, text=True)
+    np.testing.assert_allclose(json.loads(printed), actions, atol=1e-4)
+    assert b"site-packages" not in path.read_bytes() and b"torch_export.py" not in path.read_bytes()
+    model = mlflow.pyfunc.load_model(policy.export_mlflow()[0])
+    given = {"observation": episode.flat_observations[:1], "goal": goals[:1]}
+    given["state"] = np.zeros((1, model.metadata.metadata["state_size"]))
+    assert model.predict({k: np.float32(v) for k, v in given.items()})["action"][0] == pytest.approx(
+        actions[0], abs=1e-4
+    )

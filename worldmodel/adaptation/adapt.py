@@ -222,7 +222,7 @@ class Adaptation:
             module.run(self._interruption)
             if module.gained():
                 model.to(self._model.device)  # Lightning leaves it on the CPU
-                return model, policy.state_dict(), few_shot.with_shots(model, task, list(store.read()))
+                return model, policy.member_state(0), few_shot.with_shots(model, task, list(store.read()))
         reason = "its episodes showed no gain from fine-tuning" if len(store) > 1 else "one episode can show no gain"
         say(f"{reward.name}: {reason}, so the zero-shot policy is kept.")
         return None

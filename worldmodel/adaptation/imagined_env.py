@@ -100,4 +100,4 @@ def _fitted_head(context: RunContext, model: WorldModel, reward: Reward) -> Rewa
         module = TaskModule(Path(scratch, "head"), there, dataset, config.adapt, [True], look_into)
         with deferred_signals() as interruption:
             module.run(interruption)
-    return TaskPolicy.stored(model, config.adapt, module.task.shape, module.task.state_dict()).reward
+    return TaskPolicy.stored(model, config.adapt, module.task.shape, module.task.member_state(0)).reward

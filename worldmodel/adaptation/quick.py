@@ -82,7 +82,7 @@ class Origin(NamedTuple):
         if config.adapt.values == "auto":
             raise UserError(f"With start_from, adapt.values must be that policy's: {self.config.adapt.values}.")
         with torch.random.fork_rng(devices=[]):
-            wanted = TaskPolicy(model, config.adapt, shape=self.shape).state_dict()
+            wanted = TaskPolicy(model, config.adapt, shape=self.shape).member_state(0)
         if _shapes(wanted) != _shapes(self.weights):
             changed = self.config.differences(config).items()
             listed = ", ".join(f"{name}={old}" for name, (old, _) in changed if name in self.settings())

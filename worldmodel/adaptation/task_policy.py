@@ -11,12 +11,14 @@ from planners.real_values import RealSteps, RealValueActorCritic
 from planners.reward_head import Constraint, RewardHead
 from planners.reward_streams import Avoidance, RewardStream, TaskReward
 from worldmodel.adaptation.dataset import LatentDataset, sample_indices
+from worldmodel.adaptation.rest import STARTS, resting_level
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.config import AdaptSettings
 from worldmodel.training.phases import Phase, Update
 
-_REAL_STATES_PER_START, _CRITIC_UPDATES = 3, 2
+_REAL_STATES_PER_START, _CRITIC_UPDATES, _BEST_ONE_IN = 3, 2, 1000
+_CARRIED = "policy.carried."
 Weighted = Callable[[], tuple[LatentDataset, Tensor]]
 """Gives a dataset, and each member's weights [M, N] for sampling its rows."""
 
@@ -49,7 +51,7 @@ class TaskPolicy(nn.Module):
         actor, size = settings.actor, shape.goal_size
         head = RewardHead(model, actor.units, members, size, shape.endings)
         constraint = Constraint(model, actor.units, size) if shape.avoids else None
-        self._heads = head, constraint  # their weights are the policy's
+        self._heads, self._model = (head, constraint), (model,)  # in tuples, their weights are not counted here
         streams: list[RewardStream] = [TaskReward(head), *([Avoidance(constraint)] if constraint else [])]
         self.policy = (
             RealValueActorCritic(model, head, actor, members, size, constraint)
@@ -67,7 +69,7 @@ class TaskPolicy(nn.Module):
         """One reward's policy, with these weights. The CPU's random state stays as it is."""
         with torch.random.fork_rng(devices=[]):
             task = cls(model, settings, shape=shape)
-        task.load_state_dict(weights)
+        task.load_state_dict(weights | {name: x for name, x in task.state_dict().items() if _CARRIED in name})
         return task
 
     @property
@@ -96,7 +98,8 @@ class TaskPolicy(nn.Module):
             self.goal_std.copy_(std.clamp(min=0.05 * std.max().item() or 1))
 
     def member_state(self, member: int) -> dict[str, Tensor]:
-        return {name: tensor[member : member + 1] for name, tensor in self.state_dict().items()}
+        """Without the rollouts that only its training goes on from."""
+        return {name: each[member : member + 1] for name, each in self.state_dict().items() if _CARRIED not in name}
 
     def reward_phase(self, data: Weighted, updates: int) -> Phase:
         def prepare() -> Update:
@@ -119,6 +122,8 @@ class TaskPolicy(nn.Module):
         def prepare() -> Update:
             dataset, weights = data()
             cumulative = weights.cumsum(1)
+            if self.settings.actor.rest and self.policy.actor.actions.continuous:
+                self.policy.rests_above.copy_(self._resting_level(dataset))
 
             def update() -> Metrics:
                 metrics, count = {}, self.settings.actor.starts
@@ -134,6 +139,14 @@ class TaskPolicy(nn.Module):
 
         optimisers = [self.policy.actor_optimiser, self.policy.critic_optimiser]
         return Phase("Training the policy", updates, prepare, optimisers)
+
+    def _resting_level(self, dataset: LatentDataset) -> Tensor:
+        rewards = self.reward.to_unit_scale(dataset.goals.rewards[-1:] if dataset.goals else dataset.rewards)
+        best = rewards.topk(rewards.shape[1] // _BEST_ONE_IN + 1)
+        rows = best.indices[:, torch.linspace(0, best.indices.shape[1] - 1, STARTS).long()]
+        context = self.context(dataset.goals.labelled[-1, rows] if dataset.goals else None)
+        mean = self.reward.to_unit_scale(dataset.rewards.mean(1, keepdim=True))[:, 0]
+        return resting_level(self._model[0], self.reward, dataset.states(rows), context, best.values[:, 0], mean)
 
     def _real_steps(self, dataset: LatentDataset, rows: Tensor) -> tuple[RealSteps, Tensor | None]:
         """A real step has labels for few goals, so with goals the heads give its rewards."""

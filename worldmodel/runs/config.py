@@ -62,7 +62,9 @@ class AdaptSettings:
     """Which transitions the critics learn from. `auto` is imagined ones where the model predicts well enough."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
-    actor: ActorSettings = ActorSettings(starts=96, horizon=12, discount=0.985, entropy=-1.1, noise=None)
+    actor: ActorSettings = ActorSettings(
+        starts=96, horizon=12, carried=0.35, discount=0.985, entropy=-1.1, noise=None, rest=0.2
+    )
     shot_updates: Size = 60
     """Updates of the model, and of the policy, for each few-shot episode."""
     sample: Size | None = None

@@ -37,6 +37,8 @@ _OBJECTIVES_OF_FORMAT_1 = (
     *("disagreement", "count", "simhash", "pseudo_count", "icm", "prediction_error", "rnd", "reachability"),
     *("learning_progress", "own"),
 )
+_ACTOR_OF_FORMAT_1 = {"noise": 1.0, "smooth": 0.0, "rest": 0.0, "carried": 0.0}
+_TASK_ACTOR_OF_FORMAT_2 = {"noise": None, "smooth": 0.0, "rest": 0.2, "carried": 0.35}
 _STEPS = [
     Step(
         renamed_settings={
@@ -56,11 +58,9 @@ _STEPS = [
             "train.weight_decay": 0.0,
             "train.annealed_share": 0.0,
             **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
-            "actor.noise": 1.0,
-            "actor.smooth": 0.0,
-            "adapt.actor.noise": None,
-            "adapt.actor.smooth": 0.0,
             "adapt.values": "auto",
+            **{f"actor.{name}": value for name, value in _ACTOR_OF_FORMAT_1.items()},
+            **{f"adapt.actor.{name}": value for name, value in _TASK_ACTOR_OF_FORMAT_2.items()},
             **{
                 f"objectives.novelty.{key}": each
                 for key, each in (("weight", 1.0), ("discount", None), ("entropy", -1.5))
@@ -70,7 +70,8 @@ _STEPS = [
             **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
             **{f"objectives.{name}.discount": None for name in _OBJECTIVES_OF_FORMAT_1},
         },
-        trained_with={"adapt.values": "imagined", "adapt.actor.noise": 1.0, "adapt.actor.smooth": 0.0},
+        trained_with={"adapt.values": "imagined"}
+        | {f"adapt.actor.{name}": x for name, x in _ACTOR_OF_FORMAT_1.items()},
         record={"fingerprint": None, "ending": "goal", "tuned": None, "preview": False, "shape": {}}
         | {"goals": None, "avoid": None},
         renamed_tensors={
