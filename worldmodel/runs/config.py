@@ -56,7 +56,7 @@ class AdaptSettings:
     """Updates of the reward head."""
     reward_batch: Size = 512
     """States in each of those updates."""
-    updates: Count = 1000
+    updates: Count = 1500
     """Updates of the policy. With 0, only MPC can act."""
     values: Literal["auto", "imagined", "real"] = "auto"
     """Which transitions the critics learn from. `auto` is imagined ones where the model predicts well enough."""
