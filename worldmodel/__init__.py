@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tasks.errors import UserError as UserError
     from tasks.physics.tolerance import tolerance as tolerance
     from worldmodel.adaptation.forecast import Forecast as Forecast
+    from worldmodel.adaptation.imagined_env import ImaginedEnv as ImaginedEnv
     from worldmodel.api.explore import explore as explore
     from worldmodel.api.explore import import_minari as import_minari
     from worldmodel.api.make_env import make_env as make_env
@@ -36,6 +37,7 @@ _HOMES = {
     "Episode": "tasks.episodes",
     "Evaluation": "worldmodel.evaluation.returns",
     "Forecast": "worldmodel.adaptation.forecast",
+    "ImaginedEnv": "worldmodel.adaptation.imagined_env",
     "Objective": "planners.objectives.base",
     "Policy": "worldmodel.api.policy",
     "Run": "worldmodel.api.run",

@@ -15,12 +15,12 @@ _SERVO_FREQUENCY, _WHEEL_SPEED = 20.0, 10.0
 def read_model(path: str) -> Any:
     """An MJCF file's `MjModel`, or a URDF file's with a servo on each joint."""
     spec = mujoco.MjSpec.from_file(path)
-    if path.lower().endswith(".urdf"):
+    if path.endswith(".urdf"):
         _add_servos(spec, spec.compile())
     model = spec.compile()
     if not model.nu:
         raise UserError("it has no actuators, so an agent could change nothing. Add an <actuator> section.")
-    for number in np.flatnonzero(model.actuator_ctrllimited == 0):
+    for number in np.flatnonzero(model.actuator_ctrllimited == 0).tolist():
         if (found := _meant_range(model, number)) is not None:
             model.actuator_ctrllimited[number], model.actuator_ctrlrange[number] = 1, np.sort(found)
     check_ranges(model)

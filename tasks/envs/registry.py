@@ -113,7 +113,7 @@ def _find(env: str | Factory) -> tuple[str, Factory, Origin]:
         raise UserError(f"Give an environment's name or a function that makes one, not {type(env).__name__}.")
     if env in gymnasium.registry:
         return env, partial(gymnasium.make, env), "code"
-    if env.lower().endswith((".xml", ".mjcf", ".urdf")):
+    if env.endswith((".xml", ".urdf")):
         return f"mujoco:{Path(env).name}", partial(model_file.load, str(Path(env).expanduser().resolve())), "model file"
     if ".py:" in env:
         return f"python:{env.rpartition(':')[2]}", load_object(env), "code"

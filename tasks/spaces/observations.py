@@ -127,7 +127,7 @@ class Spaces:
     def indices_of(self, key: str) -> list[int]:
         """Where a part of a Dict lies in the flat form."""
         sizes = [spaces.flatdim(leaf) for leaf in self._leaves.values()]
-        return np.flatnonzero(np.repeat([path == f"[{key!r}]" for path in self._leaves], sizes)).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(np.repeat([path == f"[{key!r}]" for path in self._leaves], sizes)).tolist()
 
     @cached_property
     def _named(self) -> dict[str, tuple[str, slice]]:

@@ -206,7 +206,7 @@ def test_the_command_takes_goals_criteria_names_and_another_robot(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(
         "def spin(observation, action, seen, goal): return -abs(seen[2] - goal[0])\n"
-        "def fast(observation, action, seen): return abs(seen[2]) > 1\n"
+        "def fast(observation, action, seen): return abs(seen[2]) > 0.01\n"
     )
     run = wm.explore("Pendulum-v1", out="run", preset="tiny", steps=600)
 

@@ -1,6 +1,5 @@
 """The model as a simulator."""
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
@@ -46,6 +45,4 @@ def test_a_prediction_becomes_the_nearest_valid_observation():
     space, flat = Dict(parts), np.array([-1, 0.5, 0.1, 0.3, 0.2, 0.4, 1.7, 0.9, 0.1, -0.3, 0.2])
     found = Spaces(space, Discrete(2)).nearest(flat, flat)
     assert found in space
-    assert gymnasium.utils.env_checker.data_equivalence(
-        [np.ravel(x).tolist() for x in found.values()], [[0, 0.5], [6], [0, 1], [0, 1]]
-    )
+    assert [np.ravel(each).tolist() for each in found.values()] == [[0, 0.5], [6], [0, 1], [0, 1]]

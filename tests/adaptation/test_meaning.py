@@ -84,3 +84,20 @@ def test_the_forecast_of_an_endless_environment_is_on_evaluations_scale(tmp_path
     run = wm.explore(Endless, out=tmp_path / "run", preset="tiny", steps=600, collect={"episode_limit": 1500})
     policy = run.adapt("env", **QUICK)
     assert policy.forecast.expected_return == pytest.approx(policy.evaluate(1).mean, rel=0.03)
+
+
+class Prize(Slider):
+    """It pays 100 once, for ending the episode past 0.9."""
+
+    def step(self, action):
+        observation, _, _, truncated, info = super().step(action)
+        return observation, 100.0 * (self.x > 0.9), self.x > 0.9, truncated, info
+
+
+def test_a_reward_for_terminating_is_earned_and_forecast_only_once(tmp_path):
+    settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
+    policy = wm.explore(Prize, out=tmp_path / "run", preset="tiny", steps=2400, explorer="random", **settings).adapt(
+        "env"
+    )
+    assert policy.evaluate(4).mean == 100
+    assert 80 < policy.forecast.expected_return <= policy.forecast.expected_high <= 100.001

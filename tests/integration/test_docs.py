@@ -7,6 +7,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,8 @@ def small(tmp_path, monkeypatch):
     monkeypatch.setattr(filming, "_MOST_FRAMES", 3)
     monkeypatch.setattr("worldmodel.tracking.backend.serve", lambda uri, port: {"url": uri})
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/arm.xml", "docs")
 
 
 def shrunk(text):
@@ -47,7 +50,8 @@ def shrunk(text):
 
 
 @pytest.mark.parametrize(
-    "page", ["README", *(f"docs/{name}" for name in ("guide", "environments", "explorers", "scale", "sharing"))]
+    "page",
+    ["README", *(f"docs/{name}" for name in ("guide", "environments", "explorers", "robots", "scale", "sharing"))],
 )
 def test_a_page_runs(page, small):
     blocks, names = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL), {}

@@ -35,7 +35,7 @@ def test_the_actor_finds_the_action_that_really_paid(actions):
         latent, action = 0.1 * torch.randn(128, model.latent_size), model.actions.uniform(128)
         after = model.dynamics.imagine_step(latent, action).expand(1, 2, -1, -1)
         policy.fit_values(
-            RealSteps(after, action[:, 1].expand(1, 2, -1), torch.ones(1, 2, 128), torch.ones(1, 128) < 0)
+            RealSteps(after, action[:, 1].expand(1, 1, 2, -1), torch.ones(1, 2, 128), torch.ones(1, 128) < 0)
         )
         policy.improve(latent[None], torch.zeros(1, 128))
     assert policy.actor.mode(latent)[:, 1].mean() > 0.7
@@ -58,11 +58,9 @@ def test_a_model_is_trusted_only_while_it_predicts(slider):
     assert right.rollout_error < 0.06 < 0.3 < wrong.rollout_error
     assert wrong.control == pytest.approx(0.5, abs=0.15)  # another action is √2 σ away, and the opposite one 2 σ
     assert right.control > 5
-    assert [each.values for each in (right, wrong, Trust(0.3, 3), Trust(0.01, 0))] == [
-        "imagined",
-        "real",
-        *["imagined"] * 2,
-    ]
+    assert right.typical_error < 0.045 < wrong.typical_error
+    assert (right.values, wrong.values, Trust(0.2, 1, 0.1).values) == ("imagined", "real", "real")
+    assert {each.values for each in (Trust(0.3, 3, 0.3), Trust(0.05, 0, 0.05), Trust(0.2, 0, 0.01))} == {"imagined"}
 
 
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):

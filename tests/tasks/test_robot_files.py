@@ -25,7 +25,7 @@ JOINT = """<mujoco><compiler angle="degree"/><worldbody><body><joint name="j" {}
 
 
 def test_a_urdf_gets_servos_that_follow_positions_and_speeds(tmp_path):
-    (file := tmp_path / "crane.URDF").write_text(URDF)
+    (file := tmp_path / "crane.urdf").write_text(URDF)
     env = wm.make_env(str(file))
     assert (env.action_space.low.tolist(), env.action_space.high.tolist()) == ([-1, 0, -10], [0.5, 0.3, 10])
     env.reset(seed=0)

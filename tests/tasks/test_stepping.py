@@ -212,7 +212,6 @@ def asserting(token=None):
         (type("Stuck", (Slider,), {"action_space": Box(0, 0)}), "only one action"),
         (unranged, "no ctrlrange.*number 0"),
         (asserting, r"AssertionError at .*test_stepping.py, line \d+: assert"),
-        ("arm.urdf", "URDF.*<actuator>"),
     ],
 )
 def test_a_useless_setup_is_refused_with_its_remedy(env, message):

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from tasks.errors import UserError
 from worldmodel.adaptation.dataset import LatentDataset
+from worldmodel.adaptation.task import Task
 from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.checkpoints import digest_of
 from worldmodel.runs.config import Config
 
 PREVIEW = "preview"
-_ALIKE, _COMPARED_ROWS = 0.3, 20_000
+_ALIKE, _COMPARED_ROWS, _FOR_GOALS = 0.3, 20_000, 2
 _CALIBRATION = ("offset", "scale")
 """The last parts of the names of the tensors that a reward's own values set."""
 
@@ -101,15 +102,19 @@ class Origin(NamedTuple):
         task.load_state_dict(state | {name: each.expand_as(state[name]) for name, each in fitting.items()})
 
 
-def quickened(config: Config, rewards: int, preview: bool, going_on: bool) -> Config:
+def quickened(config: Config, task: Task, preview: bool, going_on: bool) -> Config:
     """The defaults for one call, under the settings that it gives."""
     if going_on:
         config = _GOING_ON.of(config)
         return _PREVIEW._replace(pace=1).of(config) if preview else config
     if preview:  # real transitions teach better values in the end, and imagined ones sooner
         return _PREVIEW.of(config).override({"adapt.values": "imagined"} if config.adapt.values == "auto" else {})
+    if task.goals:
+        return config.override(
+            {name: _FOR_GOALS * config.flat()[name] for name in ("adapt.updates", "adapt.reward_updates")}
+        )
     # Each number of rewards would be compiled anew, and a batch gains too little by it to repay that.
-    return config.override({"compute.compile": False}) if rewards > 1 else config
+    return config.override({"compute.compile": False}) if len(task.rewards) > 1 else config
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:

@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
     @property
     def functions(self) -> list[Reward]:
-        return self.rewards + [self.avoid] * bool(self.avoid)  # type: ignore[operator]
+        return [*self.rewards, self.avoid] if self.avoid else self.rewards
 
 
 def named_rewards(context: RunContext, given: Rewards) -> list[Reward]:

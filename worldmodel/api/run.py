@@ -20,7 +20,7 @@ from worldmodel.adaptation.imagined_env import ImaginedEnv, imagined_env
 from worldmodel.adaptation.labels import label_episodes
 from worldmodel.adaptation.limits import check_sizes
 from worldmodel.adaptation.quick import PREVIEW, Origin, quickened
-from worldmodel.adaptation.task import Rewards, named_rewards, tasks_of
+from worldmodel.adaptation.task import Rewards, Task, named_rewards, tasks_of
 from worldmodel.api.policy import Policy, check_planner
 from worldmodel.api.report import write_report
 from worldmodel.core.config_types import checked_count
@@ -134,26 +134,25 @@ class Run:
         tasks = tasks_of(self.context, rewards, goals, avoid)
         origin = None if start_from is None else self._origin(start_from)
         overrides = gather(config, settings | ({} if smooth is None else {"adapt.actor.smooth": smooth}))
-        chosen, afresh = self._adapt_configs(len(tasks[0].rewards), preset, overrides, origin, _steps(at))
-        check_planner(planner, chosen)
         if ending is not None and ending not in ENDINGS:
             raise unknown_name("ending", ending, ENDINGS)
-        hooks = Hooks.of(callbacks, logger)
-        request = AdaptRequest(
-            chosen, planner, checked_count("shots", shots), _steps(at), ending, hooks, preset == PREVIEW, origin, afresh
-        )
-        check_sizes(chosen, len(tasks[0].rewards), request.shots)
-        if request.shots and not chosen.adapt.updates:
-            raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
-        if request.shots and any(each.goals or each.avoid for each in tasks):
-            raise UserError("shots cannot go with goals or avoid. For more experience, explore with start_from.")
-        if request.shots or evaluable:
+        shots, at, hooks, requests = checked_count("shots", shots), _steps(at), Hooks.of(callbacks, logger), []
+        for task in tasks:
+            chosen, afresh = self._adapt_configs(task, preset, overrides, origin, at)
+            check_planner(planner, chosen)
+            check_sizes(chosen, len(task.rewards), shots)
+            if shots and not chosen.adapt.updates:
+                raise UserError("Few-shot episodes are collected by the task policy, so adapt.updates cannot be 0.")
+            if shots and (task.goals or task.avoid):
+                raise UserError("shots cannot go with goals or avoid. For more experience, explore with start_from.")
+            requests.append(AdaptRequest(chosen, planner, shots, at, ending, hooks, preset == PREVIEW, origin, afresh))
+        if shots or evaluable:
             for each in rewards:
                 self.context.environment(each)
         policies = {}
-        for task in tasks:
+        for task, request in zip(tasks, requests, strict=True):
             for each, folder in zip(task.rewards, Adaptation(self.context, task, request).run(), strict=True):
-                trained = chosen.override(folder.record["settings"])
+                trained = request.config.override(folder.record["settings"])
                 policies[each.name] = Policy(self.context, folder, trained, planner, each, task.avoid)
             sync_now(self.context.folder)
         return policies if isinstance(reward, list | tuple | Mapping) else policies[rewards[0].name]
@@ -235,7 +234,7 @@ class Run:
         raise UserError(f"{str(given)!r} is no policy of {self.path}. Stored: {', '.join(names) or 'none'}.")
 
     def _adapt_configs(
-        self, rewards: int, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None
+        self, task: Task, preset: str | None, given: dict[str, Any], origin: Origin | None, at: int | None
     ) -> tuple[Config, Config | None]:
         """The run's settings, under those of the policy to start from, of the preset and of the call.
 
@@ -255,8 +254,8 @@ class Run:
             origin.check_fits(model, asked)
             if not (going_on := origin.is_at_home_in(model)):
                 say("start_from was not trained in this very world model, so it gets a full adaptation's updates.")
-        chosen = quickened(base, rewards, preset == PREVIEW, going_on).override(given, only=free)
-        return chosen, quickened(self.config, rewards, True, False).override(given) if going_on else None
+        chosen = quickened(base, task, preset == PREVIEW, going_on).override(given, only=free)
+        return chosen, quickened(self.config, task, True, False).override(given) if going_on else None
 
 
 def _steps(at: int | str | None) -> int | None:

@@ -62,7 +62,7 @@ def compare(
         raise UserError(f"{folder} is a run or a file. Give --out a folder for the comparison's runs.")
     rewards, cell = _listed(reward), load_object(coverage) if isinstance(coverage, str) else coverage
     if (existing := split_runs(_listed(env)))[0]:
-        options = {"explorers": explorers, "seeds": seeds, "jobs": jobs, "ray": ray, "preset": preset}
+        options: dict[str, Any] = {"explorers": explorers, "seeds": seeds, "jobs": jobs, "ray": ray, "preset": preset}
         options |= {"env_kwargs": env_kwargs} | without_compute(given)
         for name in (name for name, value in options.items() if value is not None):
             raise UserError(f"{name} would have no effect, because these runs are already explored. Leave it out.")

@@ -18,7 +18,7 @@ from worldmodel.runs.folder import MANIFEST
 
 def split_runs(given: list[Any]) -> tuple[list[Path], str | Factory | None]:
     """The runs among what `compare` was given. Beside them may stand their environment, if it is the user's own."""
-    paths = [each.path if isinstance(each, Run) else each for each in given]
+    paths: list[Any] = [each.path if isinstance(each, Run) else each for each in given]
     runs = [each for each in paths if isinstance(each, str | Path) and (Path(each).expanduser() / MANIFEST).is_file()]
     others = [each for each in paths if each not in runs] + [e.context.given_env for e in given if isinstance(e, Run)]
     others = list(dict.fromkeys(each for each in others if each is not None))

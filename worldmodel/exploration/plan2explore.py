@@ -156,9 +156,9 @@ class Plan2Explore(ExplorerModule):
             stack.enter_context(
                 self.learners.spread(learners, stack.enter_context(sharing_cores(compute, 1 + learners)))
             )
-            toward = self.spec.toward and stack.enter_context(
-                closing(Labeller([self.spec.toward], self.spec.environment))
-            )
+            toward = Labeller([self.spec.toward], self.spec.environment) if self.spec.toward else None
+            if toward:
+                stack.callback(toward.close)
             batch = VectorEnv(self.spec.recorder(), config.collect.envs, processes, compute.worker_timeout)
             stack.enter_context(closing(batch))
             self.collector = Collector(batch, self.agent, self.replay, config, self.dist, toward)

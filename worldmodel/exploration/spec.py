@@ -159,7 +159,7 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
 
 
 def _about(reward: Reward | None) -> dict[str, str] | None:
-    return reward and {"name": reward.name, "source": reward.source}
+    return {"name": reward.name, "source": reward.source} if reward else None
 
 
 def _possible_learners(config: Config, explorer: ExplorerSpec) -> set[str]:

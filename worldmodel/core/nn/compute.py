@@ -188,7 +188,8 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if compiles():
             try:
-                return _compiled_graph(function)(*args, **kwargs)
+                graph: Callable[P, R] = _compiled_graph(function)
+                return graph(*args, **kwargs)
             except torch._dynamo.exc.ShortenTraceback as error:
                 stop_compiling(error)
         return function(*args, **kwargs)

@@ -13,7 +13,7 @@ class Journal(TorchDispatchMode):
     """While it is active, older memory that is changed in place is first copied to the host."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.changed: list[Tensor] = []
         """Each changed storage, as one flat tensor."""
         self.before: list[Tensor] = []
