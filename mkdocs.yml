@@ -5,6 +5,7 @@ nav:
   - Home: index.md
   - Guide: guide.md
   - When a policy is poor: troubleshooting.md
+  - Robots and goals: robots.md
   - Environments: environments.md
   - Explorers: explorers.md
   - Reports and exports: sharing.md

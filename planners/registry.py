@@ -105,7 +105,11 @@ _AS_PUBLISHED = {
     "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
     | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0},
     "actor": _PUBLISHED_ACTOR,
-    "adapt": {"actor": _PUBLISHED_ACTOR, "rewarded_starts": 0, "values": "imagined"},
+    "adapt": {
+        "actor": _PUBLISHED_ACTOR | {"noise": 1, "carried": 0, "rest": 0},
+        "rewarded_starts": 0,
+        "values": "imagined",
+    },
 }
 """Each of our departures from the paper, switched off. Sizes, batches and learning rates stay the preset's."""
 
