@@ -269,6 +269,8 @@ def _configure_compiler(stack: ExitStack) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         stack.callback(_restore_variables, {name: os.environ.get(name) for name in (_CACHE, "TRITON_CACHE_DIR")})
         os.environ[_CACHE] = str(cache / "worldmodel")
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "TensorFloat32")  # the layers that are in float32 need all of it
     # One process may meet many environments, each with shapes of its own.
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
     # Or graphs with our own activations would be traced again at every start.

@@ -220,7 +220,8 @@ def _eigenbasis(covariance: Tensor) -> Tensor:
     matrix = matrix / matrix.abs().amax((1, 2), keepdim=True).clamp(min=1e-37)
     ridge = 1e-9 * torch.eye(matrix.shape[-1], device=matrix.device)
     with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
-        eigenvectors: Tensor = torch.linalg.eigh(matrix + ridge).eigenvectors
+        # At these sizes one core is quicker than a GPU.
+        eigenvectors: Tensor = torch.linalg.eigh((matrix + ridge).cpu()).eigenvectors.to(matrix.device)
         if eigenvectors.isfinite().all():
             return eigenvectors
     # float32 is twice as fast, but can fail to converge where many eigenvalues are zero.
