@@ -114,7 +114,7 @@ def main():
         run = wm.explore(env, out=arguments.out / f"{name}-{seed}", preset="cpu", seed=seed, **settings)
         for figure, value in (figures := CASES[case](run)).items():
             add_row(arguments.results, {"case": case, "seed": seed, "figure": figure, "value": float(value)} | about)
-        print(case, seed, figures, flush=True)
+        print(case, seed, {name: float(value) for name, value in figures.items()}, flush=True)
 
 
 if __name__ == "__main__":

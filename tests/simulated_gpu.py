@@ -42,7 +42,7 @@ class SimulatedGpu(TorchFunctionMode):
             return self._attribute(function, args[0])
         if name in ("to", "cpu"):
             return self._move(name, args[0], args[1:], kwargs)
-        tensors = _tensors((args, kwargs))
+        tensors = _tensors(args[:1] if name == "__deepcopy__" else (args, kwargs))
         on_device = any(map(self.holds, tensors))
         if on_device:
             self._check(name, args, tensors)

@@ -1,5 +1,6 @@
 """Reading a robot's file, and giving it the actuators and the ranges of actions that it leaves unsaid."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from tasks.errors import UserError
 from tasks.physics.libraries import mujoco
 
 _JOINT = mujoco.mjtJoint
+_ON_AN_AXIS = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 _SERVO_FREQUENCY, _WHEEL_SPEED = 20.0, 10.0
 """In radians a second. A servo is critically damped, for the inertia that its joint has in the file's own pose."""
 
@@ -16,7 +18,10 @@ def read_model(path: str) -> Any:
     """An MJCF file's `MjModel`, or a URDF file's with a servo on each joint."""
     spec = mujoco.MjSpec.from_file(path)
     if path.endswith(".urdf"):
-        _add_servos(spec, spec.compile())
+        for mesh in spec.meshes:
+            mesh.file = _mesh_file(mesh.file, Path(path))
+        _excuse_overlaps(spec, bare := spec.compile())
+        _add_servos(spec, bare)
     model = spec.compile()
     if not model.nu:
         raise UserError("it has no actuators, so an agent could change nothing. Add an <actuator> section.")
@@ -53,7 +58,22 @@ def _meant_range(model: Any, number: int) -> np.ndarray | None:
     return model.jnt_range[joint] * gear if is_servo and on_joint and model.jnt_limited[joint] else None
 
 
-_ON_AN_AXIS = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
+def _mesh_file(name: str, urdf: Path) -> str:
+    """`package://NAME/REST` is looked for in the folders above the file, with and without its package's name."""
+    if not name.startswith("package://"):
+        return name.removeprefix("file://")
+    inside = name.removeprefix("package://")
+    places = (folder / each for folder in urdf.parents for each in (inside, inside.partition("/")[2]))
+    return str(next((each for each in places if each.is_file()), name))
+
+
+def _excuse_overlaps(spec: Any, model: Any) -> None:
+    """MuJoCo lets a link touch the fixed base that it is mounted on, which would jam its joint."""
+    data = mujoco.MjData(model)
+    mujoco.mj_forward(model, data)
+    for first, second in {tuple(sorted(pair)) for pair in model.geom_bodyid[data.contact.geom].tolist()}:
+        if model.body_weldid[first] == 0 == model.body_weldid[model.body_parentid[second]]:
+            spec.add_exclude(bodyname1=model.body(first).name, bodyname2=model.body(second).name)
 
 
 def _add_servos(spec: Any, model: Any) -> None:
@@ -63,8 +83,11 @@ def _add_servos(spec: Any, model: Any) -> None:
     """
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stiff servos on light links need it
     followers = {each.name1 for each in spec.equalities if each.type == mujoco.mjtEq.mjEQ_JOINT}
-    data = mujoco.MjData(model)
-    mujoco.mj_forward(model, data)
+    if not (model.jnt_type == _JOINT.mjJNT_FREE).any():  # as an arm's own controller does, within the same effort
+        for body in spec.bodies[1:]:
+            body.gravcomp = 1
+        for each in spec.joints:
+            each.actgravcomp = True
     for joint in map(model.joint, range(model.njnt)):
         if joint.type[0] in _ON_AN_AXIS and joint.name not in followers:
             inertia = joint.M0[0]

@@ -56,7 +56,7 @@ class Reward:
         if self.needs_goal:
             raise UserError(
                 f"The {self.role} {self.name!r} takes a goal, {self.goal!r}, and there is none. Give `adapt` a family "
-                "of them with --goals or goals=, or write it as a function of (physics) or of "
+                "of them with --goals or goals=. Without goals it must take (physics) or "
                 "(observation, action, next_observation)."
             )
 
@@ -130,7 +130,8 @@ def own_function(given: RewardLike, role: str) -> Reward:
     source, signature = source_of(function), inspect.signature(function)
     names = list(signature.parameters)
     # A parameter called `goal` takes it. So does one by any name that leaves the function no other form.
-    for goal in ["goal"] * ("goal" in names) + [None, *names[1:4:2]]:
+    is_open = "goal" in names and "goal" not in getattr(function, "keywords", {})  # a partial may have fixed it
+    for goal in ["goal"] * is_open + [None, *names[1:4:2]]:
         for count, reads in _FORMS.items():
             if _takes(signature, count, goal):
                 return Reward(name, reads, source, function, None, goal, not _takes(signature, count, None), role)

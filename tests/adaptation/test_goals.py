@@ -1,6 +1,7 @@
 """One policy for a family of goals, a constraint, and a policy that comes to rest."""
 
 import json
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -111,6 +112,7 @@ def test_mistakes_with_goals_are_named(slider, reacher):
         (lambda a, b, c, target: 0, ("transition", "target", True)),
         (lambda a, b, c, goal=1: 0, ("transition", "goal", False)),
         (lambda a, b, c, scale=1: 0, ("transition", None, False)),
+        (partial(reach, goal=1), ("transition", None, False)),
         (lambda a, b, goal: 0, ("transition", None, False)),
     ],
 )
@@ -157,6 +159,8 @@ def test_a_goal_environment_works_as_it_is_and_its_goal_is_hidden_from_the_model
 
     policies = run.adapt({"closer": closer, "right": lambda _, __, seen: seen["observation"]}, **QUICK)
     assert [bool(each.evaluate(1).goals and each._goals) for each in policies.values()] == [True, False]
+    fixed = run.adapt(lambda _, __, seen, goal=7: seen["observation"] - goal, **QUICK)
+    assert fixed.evaluate(1).mean < -100  # its own default stands, and no goal of the environment replaces it
     assert run.imagined_env().reset(seed=0)[0]["desired_goal"] in (-1, 1)
 
 
@@ -226,6 +230,7 @@ def test_the_command_takes_goals_criteria_names_and_another_robot(tmp_path, monk
     assert moon["returns"] != first["returns"]
     assert [len(run.info()["adaptations"][0][name]) for name in ("evaluations", "other_envs")] == [1, 1]
 
+    assert main(["adapt", "run", "--reward", "own.py:spin", *goals, "--goal", "1", "2"]) == 2
     run.adapt({"turn": "env"}, **QUICK)
     assert run.policy("turn").evaluate(1).reward == "turn"
     assert main(["remove", "run", "turn"]) == 2

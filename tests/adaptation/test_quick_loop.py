@@ -11,6 +11,7 @@ from tests.environments import Slider, near
 from tests.learners import same
 from worldmodel.adaptation import cache
 from worldmodel.adaptation.labels import label_episodes
+from worldmodel.adaptation.task import Task
 from worldmodel.cli import main
 from worldmodel.runs.checkpoints import read_tensors
 
@@ -113,7 +114,7 @@ def test_only_a_full_adaptation_to_one_reward_is_compiled_unless_that_is_asked_f
     run.config = run.config.override({"compute.compile": True})
 
     def compiles(rewards, preset=None, **given):
-        return run._adapt_configs(rewards, preset, given, None, None)[0].compute.compile
+        return run._adapt_configs(Task([None] * rewards), preset, given, None, None)[0].compute.compile
 
     assert compiles(1) and not compiles(3) and not compiles(1, "preview")
     assert compiles(3, **{"compute.compile": True})

@@ -92,7 +92,7 @@ def test_adapting_and_acting_trace_too():
     cumulative, state = torch.ones(3, 100).cumsum(1), module.agent.initial(2)
 
     def adapt():
-        rows = sample_indices(cumulative, 8)
+        rows = sample_indices(cumulative, module.config.adapt.actor.starts)
         return learner.reward.fit(latent[rows], latent[rows, 0]), learner.policy.improve(
             latent[rows], 0 * latent[rows, 0]
         )

@@ -101,8 +101,8 @@ def test_imagining(actions, members, context_size):
     starts, context = torch.randn(members, 5, 16), torch.randn(members, 5, context_size) if context_size else None
 
     def imagine():
-        transitions, entropy, log_prob, _ = policy.imagine(starts, context)
-        return *transitions, entropy, log_prob
+        transitions, *others, _ = policy.imagine(starts, context)
+        return *transitions, *others
 
     sources = list(policy.actor.parameters())
     assert_close(*(values_and_gradients(each, imagine, sources) for each in (STAGED, LOOP)), rtol=1e-4, atol=1e-4)

@@ -116,7 +116,7 @@ def test_no_export_replaces_a_file_of_anything_else(stored, name):
 
 def test_a_name_that_promises_another_format_is_refused(stored, tmp_path):
     with pytest.raises(wm.UserError, match=r"\.pt2"):
-        stored.policy().export(tmp_path / "policy.onnx")
+        stored.policy().export(tmp_path / "policy.tflite")
     video = wm.Video.of([np.zeros((4, 4, 3), np.uint8)] * 2)
     assert video.save(tmp_path / "a.gif").path == video.save(tmp_path / "a.gif").path
     with pytest.raises(wm.UserError, match=r"\.gif"):

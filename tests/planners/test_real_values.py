@@ -76,10 +76,10 @@ def test_the_novelty_explorer_goes_where_random_actions_seldom_do(tmp_path):
     assert novelty > 1.5 * random
 
 
-def test_the_default_is_two_explorers_and_only_disagreement_holds_random_actions():
+def test_the_default_is_two_explorers_and_each_holds_random_actions():
     module = exploration(explorer=Config().explorer)
     assert list(module.explorer.parts()) == ["disagreement", "novelty"]
-    assert module.explorer.initial_state(torch.zeros(3, 40)).shape == (3, 2, 2)
+    assert module.explorer.initial_state(torch.zeros(3, 40)).shape == (3, 4, 2)
     assert {"disagreement/actor/return", "novelty/actor/return"} <= module.update().keys()
 
 

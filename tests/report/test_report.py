@@ -60,7 +60,7 @@ def test_the_page_has_its_parts_in_order_and_is_logged(reported):
     headings = [heading.split()[0] for heading in re.findall("<h2>(.*?)</h2>", page)]
     assert headings == ["Returns", "Coverage", "Return", "Disagreement", "Open-loop", "Where"]
     assert page.count("data:image/gif") == 2
-    assert page.count("data:image/png") == 5
+    assert page.count("data:image/png") == 7
     assert "a random policy reached" in page
     assert not re.search("<script|<b>run|<img src=x|https?://", page)
     assert "report.html" in [each.path for each in MlflowClient().list_artifacts(run.info()["mlflow"]["run_id"])]
@@ -78,7 +78,7 @@ def test_in_chromium_everything_loads_and_names_stay_text(reported, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", done.stdout)[1]))
     assert seen["faults"] == []
-    assert len(seen["widths"]) == 7
+    assert len(seen["widths"]) == 9
     assert 0 not in seen["widths"]
     assert "CONSOLE" not in done.stderr
     assert seen["names"] == [f"a{ODD}", "balance"]

@@ -120,7 +120,7 @@ def test_a_later_episode_is_never_read_for_one_whose_file_is_lost(tmp_path):
 
 
 def test_a_video_that_could_not_be_saved_is_given_no_path(run, capsys, monkeypatch):
-    monkeypatch.setattr(wm.Policy, "video", lambda *_: wm.Video(b""))
+    monkeypatch.setattr(wm.Policy, "video", lambda *_, **__: wm.Video(b""))
     assert main([*COMMANDS["evaluate"].split(), "--video", "--json"]) == 0
     out, err = capsys.readouterr()
     assert '"video"' not in out

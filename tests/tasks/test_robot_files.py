@@ -35,6 +35,20 @@ def test_a_urdf_gets_servos_that_follow_positions_and_speeds(tmp_path):
     assert seen["qvel"] == pytest.approx([0, 0, 5], abs=0.05)
 
 
+def test_a_ros_package_finds_its_meshes_and_its_base_jams_no_joint(tmp_path):
+    for folder in ("urdf", "meshes"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "meshes/part.obj").write_text(
+        "v 0 0 0\nv .3 0 0\nv 0 .3 0\nv 0 0 .3\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
+    )
+    shape = '<collision><geometry><mesh filename="package://crane/meshes/part.obj"/></geometry></collision>'
+    text = URDF.replace('"base"/>', f'"base">{shape}</link>', 1).replace('<link name="a">', f'<link name="a">{shape}')
+    (file := tmp_path / "urdf/crane.urdf").write_text(text)
+    env = wm.make_env(str(file))
+    env.reset(seed=0)
+    assert [env.step(np.array([0.2, 0, 0]))[0] for _ in range(50)][-1]["qpos"][0] == pytest.approx(0.2, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("joint", "actuator", "bounds"),
     [

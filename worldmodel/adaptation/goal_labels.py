@@ -54,6 +54,8 @@ class GoalLabeller:
             if asked:
                 pool[::2] = Goals(np.array(asked)).draw(self._random, len(pool[::2]))
             self.goals = Goals(pool)
+        if (size := len(context.folder.spaces.goal)) and size != self.goals.size:
+            raise UserError(f"These goals have {self.goals.size} values, and the environment's have {size}.")
         self._label = partial(label_episodes, context, store, functions, config, steps, share)
         self._any = partial(_any_goals, self.goals, config.seed)
         self.labels: Labels = self._label(goals=self._any)

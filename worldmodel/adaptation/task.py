@@ -63,11 +63,11 @@ def tasks_of(
 
 def _with_goals(context: RunContext, task: Task) -> Task:
     """A goal environment has goals of its own, for any reward that reads them."""
-    size, name = len(context.folder.spaces.goal), task.rewards[0].name
-    if size and isinstance(task.goals, Goals) and task.goals.size != size:
-        raise UserError(f"These goals have {task.goals.size} values, and the environment's have {size}.")
-    if any(each.goal or (size and _reads_desired_goal(context, each)) for each in task.functions):
-        return task._replace(goals=task.goals or (achieved_goal if size else None))
+    has_own, name = bool(context.folder.spaces.goal), task.rewards[0].name
+    if has_own and any(each.needs_goal or _reads_desired_goal(context, each) for each in task.functions):
+        return task._replace(goals=task.goals or achieved_goal)
+    if any(each.goal for each in task.functions):
+        return task
     if task.goals:
         raise UserError(
             f"goals were given, but the reward {name!r} takes none. Write it as a function of (physics, goal), or of "
@@ -80,7 +80,7 @@ def _reads_desired_goal(context: RunContext, reward: Reward) -> bool:
     """It is seen to, if it changes when each action is given the goal that it achieves."""
     if reward.reads != "transition":
         return reward.reads == "record"
-    label = Labeller([reward], None)
+    label = Labeller([dataclasses.replace(reward, goal=None)], None)
     return any(
         not np.array_equal(label(each), label(each, goal_forms.achieved_in(each, achieved_goal)))
         for each in islice(context.folder.episodes().read(without=["snapshots"]), _TRIAL_EPISODES)

@@ -251,6 +251,7 @@ class Policy:
         criteria = Criteria.of(
             reward, success, self._avoid if avoid is None else own_function(avoid, "constraint"), measures
         )
+        criteria = criteria if self._goals else criteria.keeping_defaults()
         goals = self._chosen_goals(goal, episodes, seed)
         for each in criteria.functions if goals is None and not spaces.goal else ():
             each.check_has_no_need_of_goals()

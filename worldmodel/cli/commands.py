@@ -61,7 +61,10 @@ def adapt(arguments: Namespace) -> Result:
     options = _options(arguments, "shots", "at", "ending", "start_from", "preset", "config", "goals", "avoid", "smooth")
     judging = _judging(arguments)
     options |= {"planner": arguments.planner or "actor", "evaluable": episodes > 0}
-    policies = worldmodel.load(arguments.run, arguments.env).adapt(list(arguments.reward), **options)
+    run = worldmodel.load(arguments.run, arguments.env)
+    if judging["goal"]:
+        _check_goal(judging["goal"], arguments.goals, bool(run.context.folder.spaces.goal))
+    policies = run.adapt(list(arguments.reward), **options)
     results = {
         name: each.summary(each.evaluate(episodes, **judging) if episodes else None) for name, each in policies.items()
     }
@@ -102,6 +105,15 @@ def _judging(arguments: Namespace) -> dict[str, Any]:
         "success": arguments.success,
         "measures": dict(zip(names, (f for _, f in pairs), strict=True)),
     }
+
+
+def _check_goal(goal: list[str], family: str | None, has_own: bool) -> None:
+    from tasks.rewards import goals
+
+    if not (family or has_own):
+        raise UserError("--goal chooses the goal to evaluate, from a family. Give that with --goals.")
+    if isinstance(found := family and goals.resolve(family), goals.Goals):
+        found.checked(goal, 1)
 
 
 def remove(arguments: Namespace) -> Result:

@@ -35,6 +35,15 @@ class Criteria(NamedTuple):
         }
         return cls(reward, None if success is None else own_function(success, "success"), avoid, named)
 
+    def keeping_defaults(self) -> "Criteria":
+        """For a policy with no goals: a function that has a default for its goal is given no other."""
+
+        def kept(each: Reward) -> Reward:
+            return each if each.needs_goal else dataclasses.replace(each, goal=None)
+
+        success, avoid = (each and kept(each) for each in (self.success, self.avoid))
+        return Criteria(kept(self.reward), success, avoid, {name: kept(each) for name, each in self.measures.items()})
+
     @property
     def functions(self) -> list[Reward]:
         return [each for each in (self.reward, self.success, self.avoid, *self.measures.values()) if each]
