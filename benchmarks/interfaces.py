@@ -84,12 +84,19 @@ METHODS = {
     "policy.evaluate()": _POLICY,
     "policy.random_baseline()": _POLICY,
     "policy.video()": _POLICY,
+    "policy.export_onnx()": _POLICY,
+    "run.imagined_env(low)": "",
+    "run.adapt(at_height, goals=[[0.5], [1.0]])": "",
 }
 """Each with its setup. The other methods are what the commands above call, and add nothing to them."""
 
 
 def low(observation, action, next_observation):
     return -next_observation["height"]
+
+
+def at_height(observation, action, next_observation, goal):
+    return -abs(next_observation["height"] - goal[0])
 
 
 def enlarge(source, target):
@@ -140,7 +147,7 @@ def command(line, port):
 
 def method(call, setup, path):
     def child():
-        names = {"wm": wm, "run": wm.load(path), "bow": own_rewards.bow, "low": low}
+        names = {"wm": wm, "run": wm.load(path), "bow": own_rewards.bow, "low": low, "at_height": at_height}
         exec(setup, names)
         began, before = time.perf_counter(), sum(os.times()[:4])
         eval(call, names)

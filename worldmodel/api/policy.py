@@ -199,7 +199,10 @@ class Policy:
         stored = self._folder.record
         return (
             {"mean": None, "ci95": None, "returns": [], "planner": self.planner, "zero_shot": self.label == "zero-shot"}
-            | {name: stored[name] for name in ("label", "steps", "shots", "tuned", "ending", "forecast", "preview")}
+            | {
+                name: stored[name]
+                for name in ("label", "steps", "shots", "tuned", "ending", "forecast", "preview", "avoid")
+            }
             | (evaluation.as_record() if evaluation else {})
             | {"path": str(self.path), "mlflow": mlflow_location(self.path)}
         )

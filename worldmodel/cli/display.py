@@ -129,6 +129,7 @@ def _label(policy: dict[str, Any]) -> str:
     return (
         str(policy["label"])
         + " preview" * bool(policy["preview"])
+        + (f", avoiding {policy['avoid']['name']}" if policy["avoid"] else "")
         + " (zero-shot policy kept)" * (policy["tuned"] is False)
     )
 

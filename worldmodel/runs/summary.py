@@ -49,5 +49,8 @@ def by_environment(evaluations: Collection[dict[str, Any]]) -> dict[str, list[di
 
 
 def _adaptation(folder: AdaptationFolder) -> dict[str, Any]:
-    facts = {name: folder.record[name] for name in ("reward", "label", "steps", "shots", "tuned", "ending", "preview")}
+    facts = {
+        name: folder.record[name]
+        for name in ("reward", "label", "steps", "shots", "tuned", "ending", "preview", "goals", "avoid")
+    }
     return {"folder": folder.path.name} | facts | by_environment(folder.record["evaluations"])
