@@ -62,8 +62,8 @@ def test_evaluation_draws_goals_or_takes_them_and_judges_the_last_step(reacher):
     for episode, (goal,), gap, total in zip(
         drawn.trajectories, drawn.goals, drawn.measures["gap"], drawn.returns, strict=True
     ):
-        assert gap == pytest.approx(-abs(episode.observations[-1, 0] - goal))
-        assert total == pytest.approx(-abs(episode.observations[1:, 0] - goal).sum())
+        assert gap == pytest.approx(-abs(float(episode.observations[-1, 0]) - goal))
+        assert total == pytest.approx(-abs(episode.observations[1:, 0].astype(float) - goal).sum())
     mixed = reacher.evaluate(4, goal=[[0.5], [0.5], [0.5], [9]], success=arrived)
     assert (mixed.successes, mixed.success_rate) == ([True, True, True, False], 0.75)
     assert mixed.success_ci95 == pytest.approx((0.3006, 0.9544), abs=1e-4)  # Wilson's, for 3 of 4
