@@ -45,7 +45,7 @@ class ActorSettings:
     smooth: Weight = 0.0
     """A cost on the mean square of the change of action, in [-1, 1]. It does not depend on the reward's scale."""
     rest: Weight = 0.0
-    """More of that cost where the reward is near its best, if the explored episodes show that it can be had at rest."""
+    """More of that cost where the reward is near its best, if in the model one held action can keep earning it."""
     optimiser: OptimiserName = "soap"
     """The optimiser of the actor and the critics."""
     learning_rate: Positive = 2e-3
