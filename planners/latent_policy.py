@@ -167,7 +167,7 @@ class LatentPolicy(Planner):
         next_latent, latent, action, *rest = (each.transpose(0, 1).contiguous() for each in steps)
         entropy, log_prob, centre = rest
         if self.carried:
-            self.carried.keep(next_latent, context, self._continues)
+            self.carried.keep(next_latent.detach(), context, self._continues)
         over_time = None if context is None else context[:, None]
         return ImaginedRollouts(Transitions(latent, action, next_latent), entropy, log_prob, centre, over_time)
 
