@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from planners.servos import ServoAim
 from worldmodel.core.nn.distributions import Gaussian, squashed_sample
-from worldmodel.core.nn.layers import MLP
+from worldmodel.core.nn.layers import MLP, with_context
 from worldmodel.core.world_model import WorldModel
 
 _MIN_STD = 0.1
@@ -24,27 +25,33 @@ class ActionSample(NamedTuple):
 
 
 class Actor(nn.Module):
-    """Its `inputs` are latent states, followed by their context if it has one."""
+    """It reads latent states [..., F], and their context if it has one. The network gives the states no gradient."""
 
-    def __init__(self, model: WorldModel, units: int, members: int, context_size: int = 0) -> None:
+    def __init__(
+        self, model: WorldModel, units: int, members: int, context_size: int = 0, least_reach: float = 0
+    ) -> None:
         super().__init__()
         self.actions = model.actions
         inputs = model.latent_size + context_size
         self.network = MLP(inputs, units, 2, 2 * model.action_size, members, output_gain=0.01)
+        self.aim = ServoAim.of(model, least_reach)
 
-    def mode(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        mean = self.network(inputs).chunk(2, -1)[0]
-        return self.actions.nearest(torch.where(self.actions.is_discrete, mean, torch.tanh(mean)), mask)
+    def mode(self, latent: Tensor, context: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        mean = self._outputs(latent, context)[0]
+        values = self.actions.nearest(torch.where(self.actions.is_discrete, mean, torch.tanh(mean)), mask)
+        return self._aimed(latent, values)
 
-    def sample(self, inputs: Tensor, noise: Tensor, mask: Tensor | None = None) -> ActionSample:
+    def sample(
+        self, latent: Tensor, noise: Tensor, context: Tensor | None = None, mask: Tensor | None = None
+    ) -> ActionSample:
         """From standard normal `noise` [..., A]. Continuous values carry a gradient, and discrete ones do not."""
-        actions, (mean, raw) = self.actions, self.network(inputs).chunk(2, -1)
+        actions, (mean, raw) = self.actions, self._outputs(latent, context)
         std = _MIN_STD + (1 - _MIN_STD) * torch.sigmoid(actions.continuous_of(raw) + 1)
         continuous, entropy = squashed_sample(Gaussian(actions.continuous_of(mean), std), actions.continuous_of(noise))
         centre = torch.tanh(actions.continuous_of(mean))
         if not actions.discrete_parts:
             nothing = torch.zeros_like(entropy)
-            return ActionSample(continuous, torch.stack([entropy, nothing], -1), nothing, centre)
+            return ActionSample(self._aimed(latent, continuous), torch.stack([entropy, nothing], -1), nothing, centre)
         log_probs = actions.classes_of(mean, mask).log_softmax(-1)
         gumbel = -(-torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log()).log()
         scores = log_probs.detach() + actions.classes_of(gumbel)
@@ -61,3 +68,10 @@ class Actor(nn.Module):
         continuous, discrete = entropy.unbind(-1)
         mean, share = continuous / max(self.actions.continuous, 1), discrete / max(self.actions.max_entropy, 1e-9)
         return torch.stack([target - mean, 2 * (math.exp(target) / 2 - share)], -1)
+
+    def _outputs(self, latent: Tensor, context: Tensor | None) -> tuple[Tensor, ...]:
+        outputs: Tensor = self.network(with_context(latent.detach(), context))
+        return outputs.chunk(2, -1)
+
+    def _aimed(self, latent: Tensor, values: Tensor) -> Tensor:
+        return self.aim.forward(latent, values) if self.aim else values

@@ -17,6 +17,7 @@ from planners.random_actions import StickyRandomActions
 from planners.replay_explorer import ReplayExplorer
 from planners.reward_head import RewardHead
 from planners.reward_streams import IntrinsicReward, RewardStream, TaskReward, Toward
+from planners.servos import SlowServos
 from planners.shared_environments import SharedEnvironments
 from tasks.spaces.observations import Spaces
 from worldmodel.core.world_model import WorldModel
@@ -53,6 +54,7 @@ class ImaginationConfig(NamedTuple):
     toward_weight: float
     task_discount: float
     longest_hold: int
+    slowest_servo: float
     actor: ActorSettings
     objectives: ObjectivesSettings
 
@@ -61,7 +63,10 @@ def build_explorer(actors: Sequence[Objectives], config: ImaginationConfig, mode
     """An actor-critic for each entry of `actors`."""
     held = partial(StickyRandomActions, actions=model.actions, longest_hold=config.longest_hold)
     explorers = {"_".join(map(_metric_name, each)): held(_actor(each, config, model)) for each in actors}
-    return SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
+    joined = SharedEnvironments(explorers, model) if len(explorers) > 1 else next(iter(explorers.values()))
+    if config.spaces.servos and config.slowest_servo:
+        return SlowServos(joined, config.spaces.servos, config.slowest_servo).to(model.device)
+    return joined
 
 
 def _actor(objectives: Objectives, config: ImaginationConfig, model: WorldModel) -> Planner:

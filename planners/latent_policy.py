@@ -46,6 +46,9 @@ class ActorSettings:
     """A cost on the mean square of the change of action, in [-1, 1]. It does not depend on the reward's scale."""
     rest: Weight = 0.0
     """More of that cost where the reward is near its best, if in the model one held action can keep earning it."""
+    servo_reach: Fraction = 0.1
+    """An arm's servos are aimed from where their joints are, as far as gives all of their force, or at least this share
+    of half their range. With 0 the actor chooses their targets outright."""
     optimiser: OptimiserName = "soap"
     """The optimiser of the actor and the critics."""
     learning_rate: Positive = 2e-3
@@ -85,9 +88,8 @@ class CarriedRollouts(nn.Module):
         joined, count = with_context(starts, context), self.ends.shape[1]
         goes_on = torch.rand_like(self.survived) < _GOING_ON * self.survived
         joined = torch.cat([torch.where(goes_on, self.ends, joined[:, :count]), joined[:, count:]], 1)
-        return joined[..., : starts.shape[-1]].contiguous(), None if context is None else joined[
-            ..., starts.shape[-1] :
-        ].contiguous()
+        starts, rest = (each.contiguous() for each in joined.tensor_split([starts.shape[-1]], -1))
+        return starts, None if context is None else rest
 
     @torch.no_grad()
     def keep(self, latents: Tensor, context: Tensor | None, continues: Callable[[Tensor], Tensor]) -> None:
@@ -121,7 +123,7 @@ class LatentPolicy(Planner):
         self._predict, self._continues = model.dynamics.imagine_step, model.continues
         self._noise_size = model.dynamics.noise_size
         self._noise = noise_share(settings, model)
-        self.actor = Actor(model, settings.units, members, context_size).to(model.device)
+        self.actor = Actor(model, settings.units, members, context_size, settings.servo_reach).to(model.device)
         self.actor_optimiser = self.optimiser_of(self.actor)
         self.register_buffer("log_temperature", torch.full((members, 2), math.log(1e-2), device=model.device))
         self.register_buffer("rests_above", torch.full((members,), _NEVER, device=model.device), persistent=False)
@@ -136,11 +138,10 @@ class LatentPolicy(Planner):
     def act(
         self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        inputs = with_context(latent, context)
         if not explore:
-            return self.actor.mode(inputs, mask), state
+            return self.actor.mode(latent, context, mask), state
         noise = torch.randn(len(latent), self.action_size, device=latent.device)
-        return self.actor.sample(inputs, noise, mask).action, state
+        return self.actor.sample(latent, noise, context, mask).action, state
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
         """[M, ...] for entropies [M, ..., 2]."""
@@ -182,7 +183,6 @@ class LatentPolicy(Planner):
     def _imagine_step(
         self, latent: Tensor, action_noise: Tensor, state_noise: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        # The actor's input carries no gradient; the state and action that enter the dynamics do.
-        action, *rest = self.actor.sample(with_context(latent.detach(), context), action_noise)
+        action, *rest = self.actor.sample(latent, action_noise, context)
         action = action if self.actor.actions.continuous else action.detach()
         return self._predict(latent, action, state_noise), latent, action, *rest

@@ -68,7 +68,7 @@ class RealValueActorCritic(LatentPolicy):
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
-        action = self.actor.mode(with_context(latent, context))
+        action = self.actor.mode(latent, context)
         return self._total(_values(self.slow_critics, self._afterstate(latent, action), context).mean(0))
 
     def fit_values(self, steps: RealSteps, context: Tensor | None = None) -> Metrics:
@@ -108,7 +108,7 @@ class RealValueActorCritic(LatentPolicy):
     def _critic_loss(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
         with torch.no_grad():
             last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
-            action = self.actor.sample(with_context(last, context), noise).action
+            action = self.actor.sample(last, noise, context).action
             value = self._cautious_value(self._afterstate(last, action), context)
             ending = value.mean(-1, keepdim=True) * self._non_episodic
             target = two_step_return(steps, value, ending, self.settings.discount)
@@ -120,7 +120,7 @@ class RealValueActorCritic(LatentPolicy):
         self, latent: Tensor, alive: Tensor, noise: Tensor, context: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Q(s, a) + temperature · entropy for the actor's own a, with the mean of Q and the entropies."""
-        action, entropy, log_prob, _ = self.actor.sample(with_context(latent, context), noise)
+        action, entropy, log_prob, _ = self.actor.sample(latent, noise, context)
         value = self._total(_values(self.slow_critics, self._afterstate(latent, action), context).mean(0))
         share = 1 - _IMAGINED_SHARE if self.reward is not None else 1
         gain = share * self._with_score_function(value, log_prob, latent, context) + self.entropy_bonus(entropy)

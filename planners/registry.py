@@ -98,10 +98,12 @@ def _q_learner(learner: Learner, **settings: Any) -> ExplorerSpec:
 _BOOTSTRAPPED = {"heads": 10, "epsilon": 0, "learning_rate": 4e-3, "discount": 0.96}
 
 _PUBLISHED_ACTOR = {"horizon": 15, "discount": 0.99, "td_lambda": 0.95, "entropy": None, "optimiser": "adam"}
+_PUBLISHED_ACTOR |= {"servo_reach": 0}
 _AS_PUBLISHED = {
     "objectives.disagreement": {"measure": "variance", "noise_power": 0},
     "collect.longest_hold": 0,
-    "model": {"cell": "gru", "layers": 1, "angle_features": False},
+    "collect.slowest_servo": 0,
+    "model": {"state": "latent", "cell": "gru", "layers": 1, "angle_features": False},
     "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
     | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0},
     "actor": _PUBLISHED_ACTOR,

@@ -7,6 +7,7 @@ import numpy as np
 
 from tasks.errors import UserError
 from tasks.physics.libraries import mujoco
+from tasks.spaces.servos import Servo
 
 _JOINT = mujoco.mjtJoint
 _ON_AN_AXIS = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
@@ -42,20 +43,53 @@ def check_ranges(model: Any) -> None:
         )
 
 
+def arm_servos(model: Any, qpos: np.ndarray) -> list[Servo]:
+    """Where observations begin with qpos. Those of a free body are left out: legs must move fast, and stand stiffly."""
+    free, servos = model.jnt_bodyid[model.jnt_type == _JOINT.mjJNT_FREE], []
+    for number, (joint, _) in enumerate(model.actuator_trnid):
+        if _is_servo(model, number) and model.body_rootid[model.jnt_bodyid[joint]] not in free:
+            (low, high), forces = model.actuator_ctrlrange[number], _force_range(model, number)
+            half, position = (high - low) / 2, int(model.jnt_qposadr[joint])
+            scale, offset = model.actuator_gear[number, 0] / half, -1 - low / half
+            reach = 2 if forces is None else abs(forces / model.actuator_gainprm[number, 0]).max() / half
+            figures = scale, offset, np.clip(scale * qpos[position] + offset, -1, 1), min(reach, 2)
+            servos.append(Servo(number, position, *map(float, figures)))
+    return servos
+
+
 def _meant_range(model: Any, number: int) -> np.ndarray | None:
     """A position servo may ask for any of its joint's range, and a motor for any force that is allowed."""
-    gain, bias, gear = model.actuator_gainprm[number, 0], model.actuator_biasprm[number], model.actuator_gear[number, 0]
-    joint = model.actuator_trnid[number, 0]
-    on_joint = model.actuator_trntype[number] == mujoco.mjtTrn.mjTRN_JOINT and model.jnt_type[joint] in _ON_AN_AXIS
+    if model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_NONE and _is_proportional(model, number):
+        forces = _force_range(model, number)
+        return None if forces is None else forces / model.actuator_gainprm[number, 0]
+    joint, gear = model.actuator_trnid[number, 0], model.actuator_gear[number, 0]
+    return model.jnt_range[joint] * gear if _is_servo(model, number) and model.jnt_limited[joint] else None
+
+
+def _is_on_joint(model: Any, number: int) -> bool:
+    direct = model.actuator_trntype[number] == mujoco.mjtTrn.mjTRN_JOINT
+    return bool(direct and model.jnt_type[model.actuator_trnid[number, 0]] in _ON_AN_AXIS)
+
+
+def _is_proportional(model: Any, number: int) -> bool:
+    """Whether the control enters the force as it is, times a constant."""
+    fixed = model.actuator_gaintype[number] == mujoco.mjtGain.mjGAIN_FIXED
     integrates = model.actuator_dyntype[number] == mujoco.mjtDyn.mjDYN_INTEGRATOR
-    if integrates or model.actuator_gaintype[number] != mujoco.mjtGain.mjGAIN_FIXED or not (gain and gear):
-        return None
-    if model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_NONE:
-        if model.actuator_forcelimited[number]:
-            return np.asarray(model.actuator_forcerange[number] / gain)
-        return model.jnt_actfrcrange[joint] / gain / gear if on_joint and model.jnt_actfrclimited[joint] else None
-    is_servo = model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_AFFINE and (bias[0], bias[1]) == (0, -gain)
-    return model.jnt_range[joint] * gear if is_servo and on_joint and model.jnt_limited[joint] else None
+    return bool(fixed and not integrates and model.actuator_gainprm[number, 0] and model.actuator_gear[number, 0])
+
+
+def _is_servo(model: Any, number: int) -> bool:
+    gain, bias = model.actuator_gainprm[number, 0], model.actuator_biasprm[number]
+    pulls = model.actuator_biastype[number] == mujoco.mjtBias.mjBIAS_AFFINE and (bias[0], bias[1]) == (0, -gain)
+    return bool(pulls and _is_proportional(model, number) and _is_on_joint(model, number))
+
+
+def _force_range(model: Any, number: int) -> np.ndarray | None:
+    if model.actuator_forcelimited[number]:
+        return np.asarray(model.actuator_forcerange[number])
+    joint = model.actuator_trnid[number, 0]
+    limited = _is_on_joint(model, number) and model.jnt_actfrclimited[joint]
+    return model.jnt_actfrcrange[joint] / model.actuator_gear[number, 0] if limited else None
 
 
 def _mesh_file(name: str, urdf: Path) -> str:

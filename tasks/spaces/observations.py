@@ -12,9 +12,11 @@ from tasks.errors import UserError, unknown_name
 from tasks.spaces import serialise
 from tasks.spaces.actions import Actions
 from tasks.spaces.serialise import Space, leaves
+from tasks.spaces.servos import Servo
 
 _SMALLEST_IMAGE, _MOST_CHANNELS = 8, 16
 _LARGEST = 1e15  # the square of a value must fit in float32
+_FOUND = ("angles", "goal", "names", "servos")
 
 
 class ImageSpec(NamedTuple):
@@ -62,6 +64,7 @@ class Spaces:
         angles: Sequence[int] = (),
         goal: Sequence[int] = (),
         names: Sequence[str] = (),
+        servos: Sequence[Sequence[Any]] = (),
     ) -> None:
         self.observation, self.action, self.actions = observation, action, Actions(action)
         self.angles = list(angles)
@@ -70,6 +73,8 @@ class Spaces:
         """Which flat values are a goal environment's desired goal. It is no part of the world, so no model sees it."""
         self.names = list(names)
         """For a model file, the joint, actuator or sensor that each flat value belongs to, as `qpos/elbow`."""
+        self.servos = [Servo(*each) for each in servos]
+        """For a model file, the position servos of joints on a fixed base."""
         self.action_size, self.observation_size = self.actions.size, 0
         self.images: list[ImageSpec] = []
         self._leaves = dict(leaves(observation))
@@ -94,10 +99,10 @@ class Spaces:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers send it with each episode, and `flatten` cannot be pickled."""
-        return Spaces, (self.observation, self.action, self.angles, self.goal, self.names)
+        return Spaces, (self.observation, self.action, *(getattr(self, name) for name in _FOUND))
 
     def __eq__(self, other: object) -> bool:
-        """Angles, goals and names are found by a look at the environment. They are not always known, or compared."""
+        """What is found by a look at the environment, such as its angles, is not always known, or compared."""
         return isinstance(other, Spaces) and self._records() == other._records()
 
     def unflatten(self, observation: np.ndarray) -> Any:
@@ -170,14 +175,12 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """The spaces as plain data, which `from_description` reads."""
-        return self._records() | {"angles": self.angles, "goal": self.goal, "names": self.names}
+        return self._records() | {name: getattr(self, name) for name in _FOUND}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Spaces":
         observation, action = (serialise.build(description[name]) for name in ("observation", "action"))
-        return cls(
-            observation, action, description["angles"], description.get("goal", ()), description.get("names", ())
-        )
+        return cls(observation, action, *(description.get(name, ()) for name in _FOUND))
 
     def _records(self) -> dict[str, Any]:
         return {"observation": serialise.describe(self.observation), "action": serialise.describe(self.action)}

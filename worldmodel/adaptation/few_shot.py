@@ -17,8 +17,8 @@ from tasks.episodes import Episode
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation.dataset import LatentDataset, encode
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.core.model_learner import ModelLearner
 from worldmodel.core.replay_buffer import Batch, ReplayBuffer
+from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.rollouts import roll_out
 from worldmodel.runs.config import Config
@@ -64,7 +64,7 @@ class FewShotModule(PhasedModule):
         self.model, self.tuned, self._task = model, tuned, task
         self._store, self._config, self._run = store, config, run
         slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
-        self.learner = ModelLearner(copy.deepcopy(model).requires_grad_(True), slower)
+        self.learner = learner_for(copy.deepcopy(model).requires_grad_(True), slower)
         self._old = filled_replay(task.explored(), model, config, run)[0]
         self._rounds = np.array_split(np.arange(shots), min(max(shots // 2, 2), _ROUNDS, shots))
         self.phases = [once("Collecting", partial(self._collect, 0))]

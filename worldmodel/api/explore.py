@@ -15,7 +15,7 @@ from worldmodel.exploration import distributed, preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
 from worldmodel.exploration.inheritance import Parent
-from worldmodel.exploration.spec import prepare, preset_for, resolve
+from worldmodel.exploration.spec import MIXED_INTO_ACTIONS, prepare, preset_for, resolve
 from worldmodel.exploration.train import train
 from worldmodel.export import minari
 from worldmodel.progress import say, track
@@ -91,7 +91,7 @@ def import_minari(
     else:
         base = from_preset(preset := preset or preset_for(given))
     for name in base.differences(base.override(given)):
-        if name.startswith((*_OF_EXPLORING, *_OF_AN_EXPLORER, "collect.prefill", "collect.longest_hold")):
+        if name.startswith((*_OF_EXPLORING, *_OF_AN_EXPLORER, "collect.prefill", *MIXED_INTO_ACTIONS)):
             raise UserError(f"The setting {name} would have no effect, because nothing is explored. Leave it out.")
     facts = {"explorer": DATASET, "learner": "direct", "steps": int(source.source.total_steps) * source.action_repeat}
     chosen = base.override({"action_repeat": source.action_repeat}).override(given).override(facts)

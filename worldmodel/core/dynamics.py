@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from worldmodel.core.nn.distributions import Gaussian
 
 
 class Dynamics(nn.Module, ABC):
-    """A latent state is one vector [..., F]. Noise is standard normal, [..., noise_size]. Without it, z is its mode."""
+    """A latent state is one vector [..., F]: an afterstate, and then z.
+
+    Noise is standard normal, [..., noise_size]. Without it, z is its mode.
+    """
 
     latent_size: int
     noise_size: int
@@ -28,17 +32,22 @@ class Dynamics(nn.Module, ABC):
     def afterstate(self, latent: Tensor, action: Tensor) -> Tensor:
         """The part of the next latent state that this state and action settle, whatever is observed next."""
 
-    @abstractmethod
     def afterstate_of(self, latent: Tensor) -> Tensor:
         """That part of a state: the afterstate of the action that led into it."""
+        return torch.split(latent, [self.afterstate_size, self.noise_size], -1)[0]  # a slice's gradient is slower
+
+    def stochastic_of(self, latent: Tensor) -> Tensor:
+        """The rest of it, z."""
+        return torch.split(latent, [self.afterstate_size, self.noise_size], -1)[1]
 
     @abstractmethod
     def prior(self, latent: Tensor) -> tuple[Tensor, Gaussian]:
         """What was predicted of this state before it was observed: the most likely state, and the prior."""
 
-    @abstractmethod
     def noise_of(self, latent: Tensor) -> Tensor:
         """The noise with which `imagine_step` would have arrived in this state."""
+        prior = self.prior(latent)[1]
+        return (self.stochastic_of(latent) - prior.mean) / prior.std
 
     @abstractmethod
     def expected_noise(self, latent: Tensor) -> Tensor:

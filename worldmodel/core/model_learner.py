@@ -150,6 +150,10 @@ class ModelLearner(nn.Module):
         latent, posterior = self.model.dynamics.observe(*inputs)
         return latent, *posterior
 
+    def _continuation_loss(self, latent: Tensor, terminal: Tensor) -> Tensor:
+        logit = self.model.continuation(latent).squeeze(-1)
+        return functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
+
     @compiled
     def _loss(
         self, target: Tensor, terminal: Tensor, first: Tensor, latent: Tensor, posterior: Gaussian
@@ -164,8 +168,7 @@ class ModelLearner(nn.Module):
         prediction = (weight * miss).sum(-1)
         dynamics = kl_divergence(posterior.detach(), prior) * follows
         representation = kl_divergence(posterior, prior.detach()) * follows
-        logit = model.continuation(latent).squeeze(-1)
-        continuation = functional.binary_cross_entropy_with_logits(logit, 1 - terminal, reduction="none")
+        continuation = self._continuation_loss(latent, terminal)
 
         errors = settings.reconstruction_weight * reconstruction + settings.prediction_weight * prediction
         features = self._features

@@ -45,11 +45,15 @@ class Normaliser(nn.Module):
     def invert(self, standard: Tensor) -> Tensor:
         return (self.mean + 2 * self._std() * torch.sinh(standard / 2))[..., : self._size]
 
+    @property
+    def rate(self) -> Tensor:
+        """The weight of the newest batch: that of a plain average at first, then of a moving one."""
+        return self.count.reciprocal().clamp(min=_SLOWEST_RATE)
+
     def track(self, observation: Tensor) -> None:
-        """Move μ and σ towards this batch's: a plain average at first, then a moving one."""
+        """Move μ and σ towards this batch's."""
         self.count += 1
-        rate = self.count.reciprocal().clamp(min=_SLOWEST_RATE)
-        rows = self._extended(observation).flatten(0, -2)
+        rows, rate = self._extended(observation).flatten(0, -2), self.rate
         self.mean.lerp_(rows.mean(0), rate)
         self.variance.lerp_(pooled((rows - self.mean).square().mean(0), self._sizes), rate)
 

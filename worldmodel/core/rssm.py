@@ -49,16 +49,9 @@ class RSSM(Dynamics):
         prior = _gaussian(self.prior_head(h))
         return _state(h, prior, None), prior
 
-    def noise_of(self, latent: Tensor) -> Tensor:
-        prior = self.prior(latent)[1]
-        return (latent[..., self.afterstate_size :] - prior.mean) / prior.std
-
     def expected_noise(self, latent: Tensor) -> Tensor:
         """The prior's mean standard deviation."""
         return _gaussian(self.prior_head(self.afterstate_of(latent))).std.mean(-1)
-
-    def afterstate_of(self, latent: Tensor) -> Tensor:
-        return torch.split(latent, [self.afterstate_size, self.noise_size], -1)[0]  # a slice's gradient is slower
 
     def afterstate(self, latent: Tensor, action: Tensor) -> Tensor:
         """h[t+1] = f(h[t], z[t], a[t]): a GRU, or a gated update whose candidate comes from a deep network."""

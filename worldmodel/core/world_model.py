@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,11 +20,15 @@ from worldmodel.core.ensemble import Ensemble
 from worldmodel.core.nn.actions import ActionLayout
 from worldmodel.core.nn.layers import MLP
 from worldmodel.core.normaliser import Normaliser
+from worldmodel.core.residual import LastValues, ResidualDynamics
 from worldmodel.core.rssm import RSSM, CellName
 
 
 @dataclass(frozen=True)
 class ModelSettings:
+    state: Literal["auto", "latent", "observed"] = "auto"
+    """`latent` is an RSSM's. `observed` is the observation itself, which must then hold all that the future depends on.
+    `auto` takes that for a model file of an arm with position servos."""
     units: Size = 128
     """The width of hidden layers."""
     layers: Size = 2
@@ -44,26 +48,38 @@ class ModelSettings:
     ensemble_units: Size = 64
     """The width of their hidden layers."""
 
+    def observes_state(self, spaces: Spaces) -> bool:
+        if self.state == "observed" and spaces.images:
+            raise UserError("model.state cannot be observed where there are images. Leave it out.")
+        return self.state == "observed" or (self.state == "auto" and bool(spaces.servos))
+
 
 class WorldModel(nn.Module):
     """It has no reward head, and no reward is among its inputs. Observations and actions are flat."""
+
+    encoder: nn.Module
+    dynamics: Dynamics
+    decoder: nn.Module
 
     def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
         super().__init__()
         if not settings.angle_features:
             spaces = copy.copy(spaces)
             spaces.angles = []
-        units, stochastic = settings.units, settings.stochastic or min(max(spaces.observation_size, 8), 48)
-        embedding, action_size = 2 * stochastic, spaces.action_size
-        self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
-        self.normaliser = Normaliser(spaces)
-        self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding)
-        self.dynamics: Dynamics = RSSM(
-            settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell
-        )
-        self.latent_size, self.action_size = self.dynamics.latent_size, action_size
-        self.embedding_size = embedding
-        self.decoder = Decoder(spaces, units, settings.cnn_depth, self.latent_size)
+        self.spaces, self.actions, self.normaliser = spaces, ActionLayout(spaces.actions), Normaliser(spaces)
+        units, action_size = settings.units, spaces.action_size
+        if settings.observes_state(spaces):
+            embedding = len(self.normaliser.mean)
+            self.encoder, self.decoder = nn.Identity(), LastValues(embedding)
+            self.dynamics = ResidualDynamics(embedding, action_size, units, settings.layers + 1)
+        else:
+            stochastic = settings.stochastic or min(max(spaces.observation_size, 8), 48)
+            self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding := 2 * stochastic)
+            self.dynamics = RSSM(
+                settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell
+            )
+            self.decoder = Decoder(spaces, units, settings.cnn_depth, self.dynamics.latent_size)
+        self.latent_size, self.action_size, self.embedding_size = self.dynamics.latent_size, action_size, embedding
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
         nn.init.constant_(self.continuation.output.bias, 3)
         self.ensemble = Ensemble(

@@ -18,6 +18,7 @@ from worldmodel.core.nn.copies import hard_update, target_copy
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.soap import optimisers_of
 from worldmodel.core.replay_buffer import ReplayBuffer
+from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.exploration.base import ExplorationSpec, ExplorerModule
 from worldmodel.exploration.collector import Collector
@@ -46,7 +47,7 @@ class Plan2Explore(ExplorerModule):
         super().__init__(spec, device, dist)
         config, self.updates = spec.config, 0
         model = WorldModel(spec.spaces, config.model).to(device)
-        self.learner, following = ModelLearner(model, config.train), target_copy(model)
+        self.learner, following = learner_for(model, config.train), target_copy(model)
         assert spec.explorer.imagination
         self.explorer = spec.explorer.imagination(config.imagination_config(spec.spaces, bool(spec.toward)), following)
         self.agent = Agent(following, self.explorer)

@@ -65,6 +65,7 @@ def probe(environment: EnvFactory) -> EnvInfo:
         spaces.goal = spaces.indices_of(DESIRED) if is_goal_env(env) else []
         if simulator and environment.origin == "model file":
             spaces.names = model_file.names_of_values(simulator.model, spaces)
+            spaces.servos = actuation.arm_servos(simulator.model, simulator.data.qpos) if spaces.names else []
         began = time.perf_counter()
         if isinstance(env, Pixels):
             env.show(None)

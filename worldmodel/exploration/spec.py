@@ -11,6 +11,7 @@ from tasks.envs.registry import EnvFactory, Factory
 from tasks.errors import UserError
 from tasks.rewards import base as rewards
 from tasks.rewards.base import Reward, RewardLike
+from tasks.spaces.observations import Spaces
 from worldmodel.exploration import preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.inheritance import Parent
@@ -26,6 +27,11 @@ _FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_
 _NETWORK_SECTIONS = ("model.", "train.", "actor.", "objectives.", "dqn.")
 _FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions_per_update")
 """What the episodes of a run do not depend on, as long as it has stored no weights."""
+MIXED_INTO_ACTIONS = ("collect.longest_hold", "collect.slowest_servo")
+_OF_AN_RSSM = (
+    *("model.cell", "model.recurrent", "model.stochastic", "train.inverse_error_weights", "train.kl_scaling"),
+    *("train.reconstruction_weight", "train.prediction_weight", "train.representation_weight", "train.free_nats"),
+)
 _OF_A_BONUS = ("bonus_weight", "dqn.bonus_discount", "tabular.count_scale")
 _UPDATES_FOR_IMAGES, _TABULAR_PACE = 4, 10
 
@@ -107,6 +113,8 @@ def resolve(
     unused = {name: reason for name, reason in reasons.items() if reason}
     if "toward_weight" in changed and toward is None:
         unused["toward_weight"] = "no reward is given as toward"
+    if found:
+        unused |= {name: why for name in changed if (why := _why_unused_in(found.spaces, name, config))}
     return ResolvedConfig(preset, config, explorer, kwargs, found, unused, record, parent, steering)
 
 
@@ -182,11 +190,19 @@ def _fitted(config: Config, learners: set[str], images: bool, episode_steps: int
     return settings
 
 
+def _why_unused_in(spaces: Spaces, name: str, config: Config) -> str | None:
+    if name.endswith(("slowest_servo", "servo_reach")) and not spaces.servos:
+        return "this is no model file of an arm with position servos"
+    if config.model.observes_state(spaces) and name in _OF_AN_RSSM:
+        return "the model's state is the observation itself, unless model.state is latent"
+    return None
+
+
 def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set[str], images: bool) -> str | None:
     """`model.*` and `train.*` always count, since adapting fits a world model to any explorer's episodes."""
     section, _, rest = name.partition(".")
     steps_in_parallel = name == "collect.envs" and config.collect.envs > 1
-    needs_actor = section in ("actor", "objectives") or name == "collect.longest_hold"
+    needs_actor = section in ("actor", "objectives") or name in MIXED_INTO_ACTIONS
     learner = (
         "imagination" if needs_actor or steps_in_parallel or name in ("collect.prefill", "save.keep_from") else section
     )

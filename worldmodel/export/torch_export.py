@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from planners.actor import Actor
 from tasks.spaces.actions import span
 from tasks.spaces.serialise import leaves
-from worldmodel.core.nn.layers import with_context
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.adaptations import RECORD
 from worldmodel.runs.atomic import check_file, write_atomically
@@ -40,7 +39,7 @@ class Program(nn.Module):
     ) -> None:
         super().__init__()
         self.normaliser, self.encoder, self.dynamics = model.normaliser, model.encoder, model.dynamics
-        self.actor = actor
+        self.actor, self.decoder = actor, model.decoder if actor.aim else None
         self.sizes = [model.latent_size, model.action_size, 1]
         for name, values in _to_environment(model).items():
             self.register_buffer(name, torch.as_tensor(values, dtype=torch.bool if name == "whole" else torch.float32))
@@ -61,9 +60,7 @@ class Program(nn.Module):
         latent, previous, begun = state.split(self.sizes, -1)
         embedding = self.encoder(self.normaliser(observation))
         latent = self.dynamics.observe(latent, previous, embedding, 1 - begun[:, 0])[0]
-        unit = self.actor.mode(
-            with_context(latent, None if goal is None else (goal - self.goal_scale[0]) / self.goal_scale[1])
-        )
+        unit = self.actor.mode(latent, None if goal is None else (goal - self.goal_scale[0]) / self.goal_scale[1])
         action = unit @ self.matrix + self.offset
         action = torch.where(self.whole, action.round(), action).clamp(self.low, self.high)
         return action, torch.cat([latent, unit, torch.ones_like(begun)], -1)

@@ -34,6 +34,9 @@ class CollectSettings:
     """Actions that are taken for each update. With images the default is a quarter of the preset's."""
     longest_hold: Count = 32
     """Parts of the explorer's actions are held at random values, for up to this many actions on average. 0 is none."""
+    slowest_servo: Fraction = 0.015
+    """In a model file, each episode limits how far an action moves a position servo's target, to this or more of half
+    its range. 0 is no limit."""
     episode_limit: Size = 10_000
     """Longer episodes are cut at this many steps, as by a time limit."""
     capacity: Length = 2_000_000
@@ -152,7 +155,8 @@ class Config:
 
     def imagination_config(self, spaces: Spaces, steered: bool = False) -> ImaginationConfig:
         weights = self.bonus_weight, self.task_weight, self.toward_weight * steered, self.adapt.actor.discount
-        return ImaginationConfig(spaces, *weights, self.collect.longest_hold, self.actor, self.objectives)
+        mixing = self.collect.longest_hold, self.collect.slowest_servo
+        return ImaginationConfig(spaces, *weights, *mixing, self.actor, self.objectives)
 
     def product_size(self, spaces: Spaces) -> int:
         """The multiplications in a typical product of exploring."""

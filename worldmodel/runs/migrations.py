@@ -37,8 +37,8 @@ _OBJECTIVES_OF_FORMAT_1 = (
     *("disagreement", "count", "simhash", "pseudo_count", "icm", "prediction_error", "rnd", "reachability"),
     *("learning_progress", "own"),
 )
-_ACTOR_OF_FORMAT_1 = {"noise": 1.0, "smooth": 0.0, "rest": 0.0, "carried": 0.0}
-_TASK_ACTOR_OF_FORMAT_2 = {"noise": None, "smooth": 0.0, "rest": 0.2, "carried": 0.35}
+_ACTOR_OF_FORMAT_1 = {"noise": 1.0, "smooth": 0.0, "rest": 0.0, "carried": 0.0, "servo_reach": 0.0}
+_TASK_ACTOR_OF_FORMAT_2 = {"noise": None, "smooth": 0.0, "rest": 0.2, "carried": 0.35, "servo_reach": 0.1}
 _STEPS = [
     Step(
         renamed_settings={
@@ -48,8 +48,10 @@ _STEPS = [
         },
         new_settings={
             "collect.longest_hold": 32,
+            "collect.slowest_servo": 0.0,
             "adapt.sample": None,
             "toward_weight": 3.0,
+            "model.state": "latent",
             "model.cell": "deep",
             "model.angle_features": True,
             "train.inverse_error_weights": True,

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tasks.episodes import Episode
-from worldmodel.core.model_learner import Metrics, ModelLearner
+from worldmodel.core.model_learner import Metrics
 from worldmodel.core.nn.compute import compute_context
 from worldmodel.core.replay_buffer import ReplayBuffer
+from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section, write_tensors
 from worldmodel.runs.config import Config
@@ -26,7 +27,7 @@ class OfflineModule(PhasedModule):
 
     def __init__(self, checkpoint: Path, device: torch.device, folder: RunFolder, config: Config, steps: int) -> None:
         super().__init__(checkpoint, device)
-        self.learner = ModelLearner(WorldModel(folder.spaces, config.model).to(device), config.train)
+        self.learner = learner_for(WorldModel(folder.spaces, config.model).to(device), config.train)
         episodes = folder.episodes().read(steps, without=["snapshots"])
         replay, actions = filled_replay(episodes, self.learner.model, config, folder)
         updates = max(int(actions / config.collect.actions_per_update), config.adapt.reward_updates)

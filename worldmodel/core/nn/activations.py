@@ -1,8 +1,8 @@
 """The nonlinearities of hidden layers.
 
-They are torch's, except in code that is compiled for a CPU in bfloat16. There each exponential would be a call to a
-library, and together those cost as much as a third of the products. So tanh is a ratio of polynomials, which is within
-1e-4 of it: a twentieth of bfloat16's rounding of 1. The derivatives are written in terms of tanh, as usual.
+They are torch's, except in code that is compiled for a CPU, unless float32 was asked for. There each exponential would
+be a call to a library, and together those cost as much as a third of the products. So tanh is a ratio of polynomials,
+which is within 1e-4 of it: a twentieth of bfloat16's rounding of 1. The derivatives are written in terms of tanh.
 """
 
 from typing import Any

@@ -34,7 +34,8 @@ class ComputeSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of hidden layers' products. `auto` is bfloat16 where the hardware has it."""
+    """The precision of hidden layers' products. `auto` is bfloat16 where the hardware has it.
+    `float32` also keeps compiled activations exact."""
     compile: bool = True
     """Whether to run the training steps through `torch.compile`."""
     threads: Size | None = None
@@ -73,6 +74,7 @@ class ComputeSettings:
 
 class _Mode:
     bfloat16 = False
+    exact = True
     compile = False
     capture = True
     onednn = False
@@ -89,9 +91,9 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
     `product_size` is the multiplications in the work's typical matrix product.
     """
     device = settings.resolve_device()
-    before = _mode.bfloat16, _mode.compile, _mode.capture, torch.get_num_threads()
+    before = _mode.bfloat16, _mode.exact, _mode.compile, _mode.capture, torch.get_num_threads()
     _mode.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
-    _mode.compile = settings.compile
+    _mode.exact, _mode.compile = settings.precision == "float32", settings.compile
     torch.set_num_threads(settings.threads or min(max(product_size // _PRODUCT_SIZE_PER_THREAD, 1), available_cores()))
     _keep_freed_memory()
     try:
@@ -104,7 +106,7 @@ def compute_context(settings: ComputeSettings, seed: int, product_size: int = 0)
             torch.manual_seed(seed)
             yield device
     finally:
-        _mode.bfloat16, _mode.compile, _mode.capture, threads = before
+        _mode.bfloat16, _mode.exact, _mode.compile, _mode.capture, threads = before
         torch.set_num_threads(threads)
 
 
@@ -137,6 +139,10 @@ def fast_dtype() -> torch.dtype:
     return torch.bfloat16 if _mode.bfloat16 else torch.float32
 
 
+def is_exact() -> bool:
+    return _mode.exact
+
+
 def fast_product(x: Tensor, weight: Tensor) -> Tensor:
     return x.bfloat16() @ weight.bfloat16() if _mode.bfloat16 else x @ weight
 
@@ -164,8 +170,8 @@ def compiles() -> bool:
 
 
 def approximates(x: Tensor) -> bool:
-    """Whether `x` is being compiled for a CPU, in bfloat16."""
-    return _mode.bfloat16 and (_mode.tracing or torch.compiler.is_compiling()) and x.device.type == "cpu"
+    """Whether `x` is being compiled for a CPU, and float32 was not asked for."""
+    return not _mode.exact and (_mode.tracing or torch.compiler.is_compiling()) and x.device.type == "cpu"
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def scan(step: Step, state: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
 def _stages_of(step: Any, given: list[Tensor]) -> StepStages:
     known = _traced.setdefault(step.__self__, {})
     kinds = [(each.shape, each.dtype, each.device, each.requires_grad) for each in given]
-    key = step.__name__, compute.fast_dtype(), torch.get_num_threads(), *kinds
+    key = step.__name__, compute.fast_dtype(), compute.is_exact(), torch.get_num_threads(), *kinds
     if key not in known or known[key].is_stale():
         known[key] = StepStages(step, given[0], [each[0] for each in given[1:]])
     return known[key]
