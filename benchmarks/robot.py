@@ -25,7 +25,7 @@ TIP_GOALS, PUCK_GOALS = (
     Box(np.float32([0.15, -0.25]), np.float32([0.4, 0.25])),
     Box(np.float32([0.2, -0.15]), np.float32([0.4, 0.25])),
 )
-POSE, FAR_SIDE, DISC, RADIUS = [0.5, -0.6, 1.0], [0.33, 0.22], [0.41, 0.05], 0.07
+POSE, FAR_SIDE, DISC, RADIUS, PUCK_START = [0.5, -0.6, 1.0], [0.33, 0.22], [0.41, 0.05], 0.07, [0.33, 0.05]
 ENVIRONMENTS = {
     "arm": (ARM, {"steps": 200_000, "env_kwargs": {"episode_steps": 200}}),
     "maze": ("gymnasium_robotics:PointMaze_UMaze-v3", {"steps": 100_000}),
@@ -66,8 +66,10 @@ def reach(run):
 
 
 def push(run):
-    figures, errors, _ = judged(run, puck_to, 100, goals=PUCK_GOALS)
-    return figures | {"within 5 cm": np.mean(errors < 0.05)}
+    """The arm starts on one side of the puck. It must go round it for the goals that are not ahead."""
+    figures, errors, result = judged(run, puck_to, 100, goals=PUCK_GOALS)
+    near, ahead = errors < 0.05, np.array(result.goals)[:, 1] > PUCK_START[1]
+    return figures | {"within 5 cm": near.mean(), "within 5 cm, of goals ahead": near[ahead].mean()}
 
 
 def pose(run):

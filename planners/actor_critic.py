@@ -39,8 +39,7 @@ class ActorCritic(LatentPolicy):
         self.critic_optimiser = self.optimiser_of(self.critics)
 
     def value(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
-        inputs, critics = with_context(latent, context), zip(self._streams, self.slow_critics, strict=True)
-        return torch.stack([stream.weighted(critic(inputs).squeeze(-1)) for stream, critic in critics]).sum(0)
+        return self._total(self._values(self.slow_critics, with_context(latent, context)))
 
     def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
         for stream in self._streams:
@@ -78,9 +77,9 @@ class ActorCritic(LatentPolicy):
         continues = self._continues(imagined.next_state)
         weight = survival(alive, continues.detach())
         scores = [stream.score(imagined, rollouts.context) for stream in self._streams]
-        parts = zip(self._streams, self.slow_critics, scores, strict=True)
-        returns = [self._returns(stream, critic, score, rollouts, continues) for stream, critic, score in parts]
-        total = torch.stack([stream.weighted(each) for stream, each in zip(self._streams, returns, strict=True)]).sum(0)
+        values = self._values(self.slow_critics, with_context(imagined.next_state, rollouts.context))
+        returns = [self._returns(*parts, continues) for parts in zip(self._streams, scores, values, strict=True)]
+        total = self._total(returns)
         gain = horizon * total + self.entropy_bonus(rollouts.entropy)
         if self.actor.actions.discrete_parts:
             advantage = total - self.value(imagined.state, rollouts.context)
@@ -90,11 +89,14 @@ class ActorCritic(LatentPolicy):
 
     _compiled_actor_loss = compiled(_actor_loss)
 
-    def _returns(
-        self, stream: RewardStream, critic: nn.Module, score: Tensor, rollouts: ImaginedRollouts, continues: Tensor
-    ) -> Tensor:
-        imagined, discount = rollouts.transitions, stream.discount or self.settings.discount
-        value = critic(with_context(imagined.next_state, rollouts.context)).squeeze(-1)
+    def _values(self, critics: nn.ModuleList, inputs: Tensor) -> list[Tensor]:
+        return [each.value_of(critic(inputs).squeeze(-1)) for each, critic in zip(self._streams, critics, strict=True)]
+
+    def _total(self, values: list[Tensor]) -> Tensor:
+        return torch.stack([stream.weighted(each) for stream, each in zip(self._streams, values, strict=True)]).sum(0)
+
+    def _returns(self, stream: RewardStream, score: Tensor, value: Tensor, continues: Tensor) -> Tensor:
+        discount = stream.discount or self.settings.discount
         reward = (1 - discount) * score
         if stream.non_episodic:  # the model cannot imagine a reset, so what follows one is worth the average
             reward = reward + discount * (1 - continues) * value.detach().mean((1, 2), keepdim=True)
@@ -102,5 +104,5 @@ class ActorCritic(LatentPolicy):
 
     @compiled
     def _critic_loss(self, inputs: Tensor, returns: Tensor, weight: Tensor) -> Tensor:
-        values = torch.stack([critic(inputs).squeeze(-1) for critic in self.critics])
+        values = torch.stack(self._values(self.critics, inputs))
         return (weight * (values - returns).square()).sum(0).mean((1, 2))

@@ -13,7 +13,8 @@ from worldmodel.core.nn.soap import Soap
 from worldmodel.core.world_model import WorldModel
 
 _LEARNING_RATE = 3e-3
-_ALLOWED_RATE, _PRICE_RATE, _PRICES = 0.002, 0.02, (math.log(0.5), math.log(30))
+_ALLOWED_RATE, _PRICE_RATE, _PRICES = 0.005, 0.004, (math.log(2), math.log(30))
+"""The price moves slowly, since a high one would drown the reward before the policy has found its way."""
 
 
 class Head(nn.Module):
@@ -87,7 +88,7 @@ class Constraint(Head):
 
     def __init__(self, model: WorldModel, units: int, context_size: int = 0) -> None:
         super().__init__(model, units, 1, context_size)
-        self.register_buffer("log_price", torch.zeros(1, device=model.device))
+        self.register_buffer("log_price", torch.full((1,), _PRICES[0], device=model.device))
 
     def fit(self, latent: Tensor, violated: Tensor, context: Tensor | None = None) -> Tensor:
         logits = self.head(with_context(latent, context)).squeeze(-1)
@@ -96,6 +97,11 @@ class Constraint(Head):
     def forward(self, latent: Tensor, context: Tensor | None = None) -> Tensor:
         """Minus the chance, so that it counts as a reward does."""
         return -torch.sigmoid(self._frozen(with_context(latent, context)).squeeze(-1))
+
+    @staticmethod
+    def value_of(output: Tensor) -> Tensor:
+        """From a critic's output. It is flat where there is no risk, so the price magnifies no error there."""
+        return -torch.sigmoid(4 * output - 4)
 
     @property
     def price(self) -> Tensor:

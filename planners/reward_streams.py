@@ -35,6 +35,10 @@ class RewardStream(nn.Module, ABC):
         """See the rollouts that the actor has just learned from."""
         return {}
 
+    def value_of(self, output: Tensor) -> Tensor:
+        """What an output of its critic stands for."""
+        return output
+
     def weighted(self, values: Tensor) -> Tensor:
         return self.weight * values
 
@@ -92,6 +96,9 @@ class Avoidance(RewardStream):
 
     def follow(self, imagined: Transitions, context: Tensor | None) -> Metrics:
         return self.constraint.reprice(imagined.next_state, context)
+
+    def value_of(self, output: Tensor) -> Tensor:
+        return self.constraint.value_of(output)
 
     def weighted(self, values: Tensor) -> Tensor:
         return self.constraint.price * values

@@ -38,7 +38,8 @@ class ServoAim(nn.Module):
 
     def forward(self, latent: Tensor, values: Tensor) -> Tensor:
         here = self.scale * self._decode(latent)[..., self.position] + self.offset
-        return (here + self.reach * values).clamp(-1, 1)
+        # Clipping the target instead would leave an actor that presses on a joint's limit with no gradient to come back.
+        return torch.lerp((here - self.reach).clamp(-1, 1), (here + self.reach).clamp(-1, 1), (values + 1) / 2)
 
 
 class SlowServos(Planner):
