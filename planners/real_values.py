@@ -160,5 +160,4 @@ def two_step_return(steps: RealSteps, value: Tensor, ending: Tensor, discount: f
 
 def _values(critics: nn.ModuleList, afterstate: Tensor, context: Tensor | None) -> Tensor:
     """[critics, S, M, ...]"""
-    outputs = torch.stack([critic(with_context(afterstate, context)).movedim(-1, 0) for critic in critics])
-    return outputs if outputs.shape[1] == 1 else torch.cat([outputs[:, :1], Constraint.value_of(outputs[:, 1:])], 1)
+    return torch.stack([critic(with_context(afterstate, context)).movedim(-1, 0) for critic in critics])

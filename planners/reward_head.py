@@ -98,11 +98,6 @@ class Constraint(Head):
         """Minus the chance, so that it counts as a reward does."""
         return -torch.sigmoid(self._frozen(with_context(latent, context)).squeeze(-1))
 
-    @staticmethod
-    def value_of(output: Tensor) -> Tensor:
-        """From a critic's output. It is flat where there is no risk, so the price magnifies no error there."""
-        return -torch.sigmoid(4 * output - 4)
-
     @property
     def price(self) -> Tensor:
         return self.log_price.exp()

@@ -98,7 +98,8 @@ class Avoidance(RewardStream):
         return self.constraint.reprice(imagined.next_state, context)
 
     def value_of(self, output: Tensor) -> Tensor:
-        return self.constraint.value_of(output)
+        """It is flat where there is no risk, so the price magnifies no error there."""
+        return -torch.sigmoid(4 * output - 4)
 
     def weighted(self, values: Tensor) -> Tensor:
         return self.constraint.price * values

@@ -38,7 +38,7 @@ class ServoAim(nn.Module):
 
     def forward(self, latent: Tensor, values: Tensor) -> Tensor:
         here = self.scale * self._decode(latent)[..., self.position] + self.offset
-        # Clipping the target instead would leave an actor that presses on a joint's limit with no gradient to come back.
+        # Clipping the target instead would leave an actor at a joint's limit with no gradient to come back by.
         return torch.lerp((here - self.reach).clamp(-1, 1), (here + self.reach).clamp(-1, 1), (values + 1) / 2)
 
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tasks.physics import rendering
 from tests.environments import Slider
 from worldmodel.tracking import background
 
+ARM = str(Path(__file__).parents[1] / "docs" / "arm.xml")
 torch.set_num_threads(1)
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # for the tests' own calls to MLflow
 

@@ -1,7 +1,7 @@
 """Compute any reward on stored episodes, exactly as it would have been live."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 
@@ -19,19 +19,12 @@ from tasks.rewards.base import Reward
 from tasks.rewards.goals import ACHIEVED, DESIRED
 
 
-def relabel(
-    episodes: Iterable[Episode], rewards: Sequence[Reward], environment: EnvFactory | None
-) -> Iterator[np.ndarray]:
-    """Each episode's rewards as [T, rewards], in order, summed over the steps of each action.
-
-    Only rewards that read the simulator need the explored `environment`, and it is never stepped.
-    """
-    with closing(Labeller(rewards, environment)) as label:
-        yield from map(label, episodes)
-
-
 class Labeller:
-    """The environment is closed before this is ready, and only its simulator is kept."""
+    """Gives an episode's rewards as [T, rewards], summed over the steps of each action.
+
+    Only rewards that read the simulator need the explored `environment`. It is closed before this is ready, and
+    only its simulator is kept.
+    """
 
     def __init__(self, rewards: Sequence[Reward], environment: EnvFactory | None) -> None:
         self.rewards, self.environment, self._replayer = rewards, environment, None

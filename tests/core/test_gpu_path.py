@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 from torch.testing import assert_close
 
 import worldmodel as wm
+from tests.conftest import ARM
 from tests.environments import Slider, near
 from tests.learners import exploration, same, strike, weights
 from tests.simulated_gpu import simulated_gpu
@@ -136,6 +137,14 @@ def test_host_work_follows_each_replay_but_no_trial_and_no_garbage_is_collected_
 def test_devices_cannot_be_mixed(gpu):
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device=gpu) + torch.ones(2)
+
+
+def test_a_servo_arm_is_explored_and_given_goals(gpu, tmp_path):
+    options = {"steps": 800, "collect": {"envs": 4, "prefill": 400}, "env_kwargs": {"episode_steps": 40}}
+    run = wm.explore(ARM, out=tmp_path / "run", preset="tiny", **options)
+    few = {"updates": 3, "reward_updates": 8}
+    policy = run.adapt(lambda physics, goal: -abs(physics.data.qpos[0] - goal), goals=Box(-1, 1, (1,)), adapt=few)
+    assert np.isfinite([policy.evaluate(2).mean, policy.forecast.expected_return]).all()
 
 
 def test_exploring_resumes_exactly_and_every_kind_of_policy_is_trained_and_acts(gpu, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from planners.random_actions import RandomPolicy
 from planners.servos import ServoAim, SlowServos
 from tasks.envs import registry
 from tasks.spaces.observations import Spaces
+from tests.conftest import ARM
 from worldmodel.core.world_model import ModelSettings, WorldModel
 from worldmodel.exploration.probe import probe
 
@@ -50,6 +51,12 @@ def test_only_a_weak_servo_is_aimed_from_its_joint(model):
     assert ServoAim.of(model, least_reach=0) is None
 
 
+def test_at_a_joints_limit_every_value_still_moves_the_target(model):
+    latent = model.start(torch.tensor([[0, 0, 2.0, 0, 0, 0]] * 3))
+    aimed = ServoAim.of(model, least_reach=0.1)(latent, torch.tensor([[-1.0], [0.5], [1]]).expand(3, 3))
+    assert aimed[:, 1].tolist() == pytest.approx([0.9, 0.975, 1], abs=1e-5)
+
+
 def test_an_episode_keeps_its_speed_limit_from_the_first_pose_on(model):
     explorer = SlowServos(RandomPolicy(model), model.spaces.servos, slowest=0.02)
     latent = torch.zeros(400, model.latent_size)
@@ -69,7 +76,7 @@ def test_an_episode_keeps_its_speed_limit_from_the_first_pose_on(model):
     ("env", "setting", "cause"),
     [
         ("dmc/cartpole", {"collect.slowest_servo": 0.1}, "no model file of an arm"),
-        ("docs/arm.xml", {"model.recurrent": 8}, "unless model.state is latent"),
+        (ARM, {"model.recurrent": 8}, "unless model.state is latent"),
     ],
 )
 def test_a_setting_for_another_kind_of_robot_is_refused(env, setting, cause, tmp_path):

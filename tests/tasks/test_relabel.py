@@ -16,7 +16,7 @@ from tasks.errors import UserError
 from tasks.rewards import base as rewards
 from tasks.rewards import parallel
 from tasks.rewards.builtin import EXTRA_REWARDS
-from tasks.rewards.relabel import Labeller, relabel
+from tasks.rewards.relabel import Labeller
 
 TASKS = [f"dmc/{domain}-{task}" for domain, task in dmc.suite.ALL_TASKS if task != "escape"]  # escape needs OpenGL
 
@@ -25,14 +25,14 @@ import json, sys
 from pathlib import Path
 from tasks.envs import registry
 from tasks import episode_files
-from tasks.rewards.relabel import relabel
+from tasks.rewards.relabel import Labeller
 from tasks.rewards.base import Reward
 from tasks.spaces.observations import Spaces
 
 results = {}
 for name, (description, files) in json.load(sys.stdin).items():
     episodes = [episode_files.read(Path(file), Spaces.from_description(description))[0] for file in files]
-    labels = relabel(episodes, [Reward("own", "task", "")], registry.resolve(name))
+    labels = map(Labeller([Reward("own", "task", "")], registry.resolve(name)), episodes)
     results[name] = [each[:, 0].tolist() for each in labels]
 print(json.dumps(results))
 """
@@ -141,7 +141,8 @@ def test_our_steps_are_dm_controls(name):
 
 
 def labels(episode, reward, name):
-    return next(relabel([episode], [rewards.resolve(reward, name)], registry.resolve(name)))[:, 0]
+    with closing(Labeller([rewards.resolve(reward, name)], registry.resolve(name))) as label:
+        return label(episode)[:, 0]
 
 
 def test_contact_forces_are_reproduced():

@@ -1,7 +1,5 @@
 """Robots as their files really come: URDF, and actuators with no range."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -9,9 +7,9 @@ import worldmodel as wm
 from tasks.coverage import Grid
 from tasks.envs import registry
 from tasks.physics.simulator import simulator_of
+from tests.conftest import ARM
 from worldmodel.exploration.probe import probe
 
-ARM = Path(__file__).parents[2] / "docs" / "arm.xml"
 LINK = """<link name="{}"><inertial><origin xyz="0.1 0 0"/><mass value="0.5"/>
 <inertia ixx="1e-3" iyy="2e-3" izz="2e-3" ixy="0" ixz="0" iyz="0"/></inertial></link>"""
 URDF = f"""<robot name="crane"><link name="base"/>{"".join(map(LINK.format, "abc"))}
@@ -72,7 +70,7 @@ def test_a_missing_ctrlrange_is_filled_in_only_where_the_file_says_what_is_meant
 
 
 def test_values_go_by_the_names_of_joints_bodies_and_sensors():
-    spaces = probe(registry.resolve(str(ARM))).spaces
+    spaces = probe(registry.resolve(ARM)).spaces
     seen = spaces.unflatten(np.arange(22.0))
     assert list(seen) == ["qpos", "qvel", "sensors"]
     assert [seen[key].tolist() for key in ("qpos/elbow", "qvel/puck", "sensors/tip")] == [
@@ -95,4 +93,4 @@ def test_coverage_counts_where_an_object_went_and_not_where_a_body_walked():
             found.add(grid.cell(None))
         return len(found)
 
-    assert (cells(str(ARM), 3), cells(str(ARM), 4), cells("dmc/quadruped", 0)) == (3, 3, 1)
+    assert (cells(ARM, 3), cells(ARM, 4), cells("dmc/quadruped", 0)) == (3, 3, 1)

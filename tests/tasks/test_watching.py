@@ -20,7 +20,7 @@ from tasks.envs.recorder import Recorder
 from tasks.errors import RunError, UserError
 from tasks.physics.libraries import control, engine, mujoco, suite
 from tasks.rewards import base as rewards
-from tasks.rewards.relabel import relabel
+from tasks.rewards.relabel import Labeller
 from worldmodel.exploration.probe import probe
 
 MODEL = """<mujoco><option timestep="0.005" integrator="{integrator}"/><worldbody>
@@ -187,7 +187,8 @@ def record(environment, repeat=1, actions=6, seeds=(0,)):
 
 def labels(environment, episodes, *functions):
     resolved = [rewards.resolve(function, environment.name) for function in functions]
-    return np.concatenate(list(relabel(episodes, resolved, environment)))
+    with closing(Labeller(resolved, environment)) as label:
+        return np.concatenate(list(map(label, episodes)))
 
 
 def untouched(design, episodes):
