@@ -9,6 +9,7 @@ import worldmodel as wm
 from tasks.envs import dmc
 from tests.environments import Slider, near
 from tests.learners import same, strike
+from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.few_shot import FewShotModule
 from worldmodel.runs.checkpoints import read_tensors
 from worldmodel.runs.episode_store import EpisodeStore
@@ -165,3 +166,10 @@ def test_adapting_while_exploring_uses_one_checkpoint(tmp_path, monkeypatch, unt
 def test_huge_settings_are_refused_at_once(slider, options):
     with pytest.raises(wm.UserError, match=next(iter(options))):
         slider.adapt(lambda *_: pytest.fail("relabelled"), **options)
+
+
+def test_weights_by_rank_by_hand_give_equal_rewards_equal_chances():
+    rows = torch.zeros(4, 1)
+    dataset = LatentDataset(rows, rows, torch.tensor([[3.0, 1, 7, 3]]).double(), rows[:, 0], rows[:, 0], rows, 0)
+    expected = 1 / torch.tensor([[103.0, 104, 101, 103]]).double()
+    torch.testing.assert_close(dataset.weights_by_rank(), expected / expected.sum())

@@ -11,7 +11,7 @@ from tasks.episodes import Episode
 from worldmodel.core.world_model import WorldModel
 
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 50_000, 200_000_000
-_SPREAD_EVERY = 10
+_SPREAD_EVERY, _FEW_ROWS = 10, 100
 _HINDSIGHT_SHARE, _HINDSIGHT_ACTIONS = 0.5, 20
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -97,6 +97,12 @@ class LatentDataset(NamedTuple):
         """[M, N] chances: uniform, but for the share `rewarded`, which goes by reward above the mean."""
         above = (self.rewards - self.rewards.mean(1, keepdim=True)).clamp(min=0) + 1e-300
         return (1 - rewarded) / len(self.latent) + rewarded * above / above.sum(1, keepdim=True)
+
+    def weights_by_rank(self) -> Tensor:
+        """[M, N] chances: about the same for the best hundred rows, the next thousand, and so on."""
+        as_good = len(self.latent) - torch.searchsorted(self.rewards.sort().values, self.rewards.contiguous())
+        weights = 1 / (as_good.double() + _FEW_ROWS)
+        return weights / weights.sum(1, keepdim=True)
 
 
 class EncodedEpisodes(NamedTuple):

@@ -14,7 +14,7 @@ from worldmodel.runs.checkpoints import digest_of
 from worldmodel.runs.config import Config
 
 PREVIEW = "preview"
-_ALIKE, _COMPARED_ROWS, _FOR_GOALS = 0.3, 20_000, 2
+_ALIKE, _COMPARED_ROWS, _FOR_GOALS, _FOR_A_PEAK = 0.3, 20_000, 2, 2.5
 _CALIBRATION = ("offset", "scale")
 """The last parts of the names of the tensors that a reward's own values set."""
 
@@ -102,8 +102,11 @@ class Origin(NamedTuple):
         task.load_state_dict(state | {name: each.expand_as(state[name]) for name, each in fitting.items()})
 
 
-def quickened(config: Config, task: Task, preview: bool, going_on: bool) -> Config:
-    """The defaults for one call, under the settings that it gives."""
+def quickened(config: Config, task: Task, preview: bool, going_on: bool, observed: bool) -> Config:
+    """The defaults for one call, under the settings that it gives.
+
+    Where the model's state is `observed`, it is the reward head that limits a policy's precision.
+    """
     if going_on:
         config = _GOING_ON.of(config)
         return _PREVIEW._replace(pace=1).of(config) if preview else config
@@ -113,6 +116,8 @@ def quickened(config: Config, task: Task, preview: bool, going_on: bool) -> Conf
         return config.override(
             {name: _FOR_GOALS * config.flat()[name] for name in ("adapt.updates", "adapt.reward_updates")}
         )
+    if observed:
+        config = config.override({"adapt.reward_updates": round(_FOR_A_PEAK * config.adapt.reward_updates)})
     # Each number of rewards would be compiled anew, and a batch gains too little by it to repay that.
     return config.override({"compute.compile": False}) if len(task.rewards) > 1 else config
 

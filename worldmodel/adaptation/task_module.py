@@ -1,6 +1,7 @@
 """Zero-shot adaptation, as a LightningModule: fit each reward's head, then train its policy in imagination."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.observability import SUSPECT_ERROR
 from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
+from worldmodel.core.residual import ResidualDynamics
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.config import AdaptSettings
 from worldmodel.training.phases import PhasedModule, once
@@ -35,11 +37,13 @@ class TaskModule(PhasedModule):
         task.calibrate(dataset, list(may_end))
         self._held_out, last = dataset.episode % _HELD_OUT_EVERY == 1, settings.reward_updates // 4
         self.notes["errors"] = [None] * len(may_end)
+        # An observed state is exact enough for the head to find a reward's peak, if it looks mostly there.
+        heads = partial(_for_heads, dataset, isinstance(model.dynamics, ResidualDynamics) and not dataset.goals)
         # The heads are measured on every tenth episode, and only then finish on all.
         self.phases = [
-            task.reward_phase(lambda: (dataset, _for_heads(dataset) * ~self._held_out), settings.reward_updates - last),
+            task.reward_phase(lambda: (dataset, heads() * ~self._held_out), settings.reward_updates - last),
             once("Checking the reward", self._check_rewards),
-            task.reward_phase(lambda: (dataset, _for_heads(dataset)), last),
+            task.reward_phase(lambda: (dataset, heads()), last),
             task.policy_phase(lambda: (dataset, dataset.weights(settings.rewarded_starts)), settings.updates),
         ]
 
@@ -53,7 +57,8 @@ class TaskModule(PhasedModule):
                 self._look_into(member)
 
 
-def _for_heads(dataset: LatentDataset) -> Tensor:
+def _for_heads(dataset: LatentDataset, by_rank: bool) -> Tensor:
     """Terminations and violations may be rare too."""
     rare = [dataset.terminal, *([] if dataset.violated is None else [dataset.violated.amax(0)])]
-    return dataset.weights(_REWARDED_SHARE) + sum(_RARE_SHARE * each / each.sum().clamp(min=1) for each in rare)
+    weights = dataset.weights(_REWARDED_SHARE) + (dataset.weights_by_rank() if by_rank else 0)
+    return weights + sum(_RARE_SHARE * each / each.sum().clamp(min=1) for each in rare)

@@ -254,8 +254,9 @@ class Run:
             origin.check_fits(model, asked)
             if not (going_on := origin.is_at_home_in(model)):
                 say("start_from was not trained in this very world model, so it gets a full adaptation's updates.")
-        chosen = quickened(base, task, preset == PREVIEW, going_on).override(given, only=free)
-        return chosen, quickened(self.config, task, True, False).override(given) if going_on else None
+        observed = self.config.model.observes_state(self.context.folder.spaces)
+        chosen = quickened(base, task, preset == PREVIEW, going_on, observed).override(given, only=free)
+        return chosen, quickened(self.config, task, True, False, observed).override(given) if going_on else None
 
 
 def _steps(at: int | str | None) -> int | None:
