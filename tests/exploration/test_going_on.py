@@ -47,7 +47,7 @@ def test_a_changed_robot_gets_only_the_model(slider, tmp_path):
 
     run = wm.explore(Slower, out=tmp_path / "b", start_from=slider.path, steps=100)
     assert sum(each.steps for each in run.episodes()) == 100
-    assert run.model.predict([[0.5]], [[0]])[0] == pytest.approx(0.5, abs=0.15)
+    assert run.model.predict([[0.5]], [[0]])[0] == pytest.approx(0.5, abs=0.08)
 
 
 def test_toward_steers_the_explorer_and_nothing_that_follows_is_called_zero_shot(slider, tmp_path):

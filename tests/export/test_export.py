@@ -15,6 +15,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple, flatten
 
 import worldmodel as wm
+from tests.conftest import ARM
 from tests.environments import Anything, Slider, near
 from worldmodel.cli import main
 
@@ -204,9 +205,11 @@ print(json.dumps(actions))
 """
 
 
-def test_a_goal_policy_acts_alike_in_every_format_and_in_onnxruntime_with_no_torch(cartpole, tmp_path):
-    run, state, actions = wm.load(cartpole), None, []
-    policy = run.adapt(lambda physics, goal: -abs(physics.cart_position() - goal), goals=Box(0, 2, (1,)))
+def test_a_goal_policy_acts_alike_in_every_format_and_in_onnxruntime_with_no_torch(tmp_path):
+    """On a servo arm, whose actor also reads the model."""
+    run = wm.explore(ARM, out=tmp_path / "arm", preset="tiny", steps=800, env_kwargs={"episode_steps": 50})
+    state, actions = None, []
+    policy = run.adapt(lambda physics, goal: -abs(physics.data.qpos[0] - goal), goals=Box(0, 2, (1,)))
     episode, goals = next(run.episodes()), [[0.2]] * 10 + [[1.5]] * 10
     for observation, goal in zip(episode.observations, goals, strict=False):
         action, state = policy.act(observation, state, goal=goal)

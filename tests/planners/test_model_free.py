@@ -1,5 +1,7 @@
 """The diagnostics, and the explorers that need no world model."""
 
+from itertools import islice
+
 import gymnasium
 import numpy as np
 import pytest
@@ -98,8 +100,9 @@ def test_deep_exploration(explore, explorer):
 
 
 def test_a_plain_dqn_gets_that_deep_only_by_luck(explore):
-    runs = [explore("chain-16", "dqn", episodes=400, stop_at_success=True, seed=seed) for seed in range(3)]
-    assert sum(bool(first_success(run)) for run in runs) <= 1
+    runs = (explore("chain-16", "dqn", episodes=400, stop_at_success=True, seed=seed) for seed in range(3))
+    failures = (run for run in runs if not first_success(run))
+    assert len(list(islice(failures, 2))) == 2  # the third seed runs only if it can decide
 
 
 def test_bootstrapped_heads_have_their_own_priors_and_data_and_one_acts_for_an_episode():

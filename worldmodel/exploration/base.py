@@ -47,6 +47,7 @@ class ExplorationSpec(NamedTuple):
     hooks: Hooks = Hooks()
     toward: Reward | None = None
     inherited_steps: int = 0
+    inherits_model: bool = False
 
     def recorder(self) -> Callable[[], Recorder]:
         return partial(Recorder, self.environment, self.config.repeat, self.config.collect.episode_limit)

@@ -25,6 +25,9 @@ from worldmodel.exploration.collector import Collector
 from worldmodel.exploration.side_by_side import Job, SideBySide
 from worldmodel.runs.checkpoints import prefixed
 
+_WARM_UP = 100
+"""Updates. At the full rate, a new optimiser's first steps would undo much of an inherited model."""
+
 
 def learn_world_model(learner: ModelLearner, newest: EncodedBatch) -> Metrics:
     """One update on `newest.batch`, which leaves the model's reading of that batch in `newest`."""
@@ -95,7 +98,8 @@ class Plan2Explore(ExplorerModule):
     def explore(self) -> None:
         episode_log, settings = self.episode_log, self.config.collect
         _, done, budget = self.position()
-        self._learning_rate.fill_(self.learner.learning_rate(min(done / budget, 1)))
+        warmth = min((self.updates + 1) / _WARM_UP, 1) if self.spec.inherits_model else 1
+        self._learning_rate.fill_(warmth * self.learner.learning_rate(min(done / budget, 1)))
         due = (
             int(episode_log.actions / self.dist.world_size / settings.actions_per_update)
             if episode_log.steps >= settings.prefill

@@ -148,11 +148,13 @@ def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpe
         spaces = folder.spaces
     elif resolved.parent:
         spaces, spaces.names = copy.copy(resolved.parent.context.folder.spaces), found.spaces.names
+        if spaces.servos and found.spaces.servos:  # a changed arm has its own, but the kind of model must stay
+            spaces.servos = found.spaces.servos
     inherited = resolved.start_from["steps"] if resolved.start_from else 0
     done = folder.progress().steps
     needs = preflight.check_room(found, config, folder, done, len(resolved.explorer.actors), inherited)
     spec = ExplorationSpec(folder, config, environment, resolved.explorer, spaces, found.can_snapshot, needs.spill)
-    spec = spec._replace(toward=resolved.toward, inherited_steps=inherited)
+    spec = spec._replace(toward=resolved.toward, inherited_steps=inherited, inherits_model=bool(resolved.start_from))
     entries = {
         "env": environment.name,
         "env_kwargs": resolved.env_kwargs,
