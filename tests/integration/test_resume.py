@@ -117,6 +117,7 @@ def test_a_larger_budget_goes_on_in_the_same_mlflow_run(tmp_path):
 
 def test_adapting_resumes_to_the_same_policy_and_takes_no_shot_twice(slider, monkeypatch):
     options = {"shots": 2, "adapt": {"updates": 20, "reward_updates": 20}}
+    of_other_tests = set(slider.path.glob("adaptations/unfinished*"))  # the run is shared
     unbroken = slider.adapt(near(0.5), **options)
     steps = strike(monkeypatch, Recorder, "step", {})
     strike(monkeypatch, Soap, "minimise", {7: sigterm, 18: sigterm, 41: sigterm, 70: sigterm, 125: crash})
@@ -126,7 +127,7 @@ def test_adapting_resumes_to_the_same_policy_and_takes_no_shot_twice(slider, mon
     policy = slider.adapt(near(0.5), **options)
     assert same(*(read_tensors(each.path / "policy.safetensors") for each in (policy, unbroken)))
     assert (policy.forecast, len(steps)) == (unbroken.forecast, 40)
-    assert not list(slider.path.glob("adaptations/unfinished*"))
+    assert set(slider.path.glob("adaptations/unfinished*")) == of_other_tests
 
 
 def test_after_kill_9_no_worker_is_left_and_the_command_ends_as_the_unbroken_one(tmp_path):
