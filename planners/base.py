@@ -52,6 +52,27 @@ class Planner(nn.Module, ABC):
         return {"": self}
 
 
+class PlannerWrapper(Planner):
+    """Changes a planner's actions. That learns as it would alone. The state is its own `rows`, then the other's."""
+
+    def __init__(self, planner: Planner, rows: int) -> None:
+        super().__init__(planner.action_size)
+        self.planner, self.capturable, self.portable, self._rows = planner, planner.capturable, planner.portable, rows
+
+    def initial_state(self, latent: Tensor) -> Tensor:
+        own = latent.new_zeros(len(latent), self._rows, self.action_size)
+        return torch.cat([own, self.planner.initial_state(latent)], 1)
+
+    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
+        self.planner.watch(fresh, first, latent)
+
+    def learn(self, encoded: EncodedBatch) -> Metrics:
+        return self.planner.learn(encoded)
+
+    def parts(self) -> Mapping[str, Planner]:
+        return self.planner.parts()
+
+
 class AgentState(NamedTuple):
     """All that is carried between actions, for N environments."""
 

@@ -1,14 +1,11 @@
 """Random actions: as the baseline, and mixed into an explorer's."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from planners.base import Planner
-from planners.objectives.base import Transitions
-from worldmodel.core.model_learner import EncodedBatch, Metrics
+from planners.base import Planner, PlannerWrapper
 from worldmodel.core.nn.actions import ActionLayout
 from worldmodel.core.world_model import WorldModel
 
@@ -24,7 +21,7 @@ class RandomPolicy(Planner):
         return self._uniform(len(latent), mask), state
 
 
-class StickyRandomActions(Planner):
+class StickyRandomActions(PlannerWrapper):
     """Holds some components of a planner's actions at random values, for stretches of time.
 
     A stretch lasts 1 action on average in the first environment, and `longest_hold` in the last. In half of the
@@ -34,12 +31,8 @@ class StickyRandomActions(Planner):
     """
 
     def __init__(self, planner: Planner, actions: ActionLayout, longest_hold: int) -> None:
-        super().__init__(actions.size)
-        self.planner, self.actions, self.capturable = planner, actions, planner.capturable
-        self.portable, self._longest_hold = planner.portable, longest_hold
-
-    def initial_state(self, latent: Tensor) -> Tensor:
-        return torch.cat([latent.new_zeros(len(latent), 2, self.action_size), self.planner.initial_state(latent)], 1)
+        super().__init__(planner, rows=2)
+        self.actions, self._longest_hold = actions, longest_hold
 
     def act(
         self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
@@ -58,12 +51,3 @@ class StickyRandomActions(Planner):
             barred = None if mask is None else (mixed * ~mask * self.actions.is_discrete).any(1, keepdim=True)
             action = mixed if barred is None else torch.where(barred, action, mixed)
         return action, torch.cat([held, own], 1)
-
-    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
-        self.planner.watch(fresh, first, latent)
-
-    def parts(self) -> Mapping[str, Planner]:
-        return self.planner.parts()
-
-    def learn(self, encoded: EncodedBatch) -> Metrics:
-        return self.planner.learn(encoded)

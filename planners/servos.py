@@ -1,12 +1,11 @@
 """Acting through an arm's position servos, which answer any large jump of their targets with all of their force."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from planners.base import Planner
-from planners.objectives.base import Transitions
+from planners.base import Planner, PlannerWrapper
 from tasks.spaces.servos import Servo
 from worldmodel.core.world_model import WorldModel
 
@@ -42,7 +41,7 @@ class ServoAim(nn.Module):
         return torch.lerp((here - self.reach).clamp(-1, 1), (here + self.reach).clamp(-1, 1), (values + 1) / 2)
 
 
-class SlowServos(Planner):
+class SlowServos(PlannerWrapper):
     """Each explored episode draws a speed limit for the targets, between `slowest` for each action and none at all.
 
     Without one, an arm only ever strikes things, and shows the model nothing of pushing them.
@@ -53,13 +52,10 @@ class SlowServos(Planner):
     is_servo: Tensor
 
     def __init__(self, planner: Planner, servos: Sequence[Servo], slowest: float) -> None:
-        super().__init__(size := planner.action_size)
-        self.planner, self.capturable, self._slowest = planner, planner.capturable, slowest
+        super().__init__(planner, rows=2)
+        self._slowest, size = slowest, self.action_size
         self.register_buffer("start", _by_action(servos, "start", size, 0.0), persistent=False)
         self.register_buffer("is_servo", _by_action(servos, "action", size, -1) >= 0, persistent=False)
-
-    def initial_state(self, latent: Tensor) -> Tensor:
-        return torch.cat([latent.new_zeros(len(latent), 2, self.action_size), self.planner.initial_state(latent)], 1)
 
     def act(
         self, latent: Tensor, state: Tensor, explore: bool, mask: Tensor | None = None, context: Tensor | None = None
@@ -74,12 +70,6 @@ class SlowServos(Planner):
             moved = moved + wanted * limit / wanted.abs().amax(1, keepdim=True).maximum(limit)
             action = torch.where(self.is_servo, self.start + moved, action)
         return action, torch.cat([torch.stack([moved, limit], 1), own], 1)
-
-    def watch(self, fresh: Transitions, first: Tensor, latent: Tensor) -> None:
-        self.planner.watch(fresh, first, latent)
-
-    def parts(self) -> Mapping[str, Planner]:
-        return self.planner.parts()
 
 
 def _by_action(servos: Sequence[Servo], field: str, size: int, otherwise: float) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.observability import SUSPECT_ERROR
 from worldmodel.adaptation.task_policy import TaskPolicy, TaskShape
-from worldmodel.core.residual import ResidualDynamics
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.config import AdaptSettings
 from worldmodel.training.phases import PhasedModule, once
@@ -38,7 +37,7 @@ class TaskModule(PhasedModule):
         self._held_out, last = dataset.episode % _HELD_OUT_EVERY == 1, settings.reward_updates // 4
         self.notes["errors"] = [None] * len(may_end)
         # An observed state is exact enough for the head to find a reward's peak, if it looks mostly there.
-        heads = partial(_for_heads, dataset, isinstance(model.dynamics, ResidualDynamics) and not dataset.goals)
+        heads = partial(_for_heads, dataset, model.observes_state and not dataset.goals)
         # The heads are measured on every tenth episode, and only then finish on all.
         self.phases = [
             task.reward_phase(lambda: (dataset, heads() * ~self._held_out), settings.reward_updates - last),

@@ -13,7 +13,7 @@ _ROUNDED, _WEIGHT = 0.25, 30.0
 
 
 def learner_for(model: WorldModel, settings: LearnerSettings) -> ModelLearner:
-    return (ResidualLearner if isinstance(model.dynamics, ResidualDynamics) else ModelLearner)(model, settings)
+    return (ResidualLearner if model.observes_state else ModelLearner)(model, settings)
 
 
 class ResidualLearner(ModelLearner):

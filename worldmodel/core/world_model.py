@@ -68,7 +68,8 @@ class WorldModel(nn.Module):
             spaces.angles = []
         self.spaces, self.actions, self.normaliser = spaces, ActionLayout(spaces.actions), Normaliser(spaces)
         units, action_size = settings.units, spaces.action_size
-        if settings.observes_state(spaces):
+        self.observes_state = settings.observes_state(spaces)
+        if self.observes_state:
             embedding = len(self.normaliser.mean)
             self.encoder, self.decoder = nn.Identity(), LastValues(embedding)
             self.dynamics = ResidualDynamics(embedding, action_size, units, settings.layers + 1)
