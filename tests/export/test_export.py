@@ -205,9 +205,13 @@ print(json.dumps(actions))
 """
 
 
-def test_a_goal_policy_acts_alike_in_every_format_and_in_onnxruntime_with_no_torch(tmp_path):
-    """On a servo arm, whose actor also reads the model."""
-    run = wm.explore(ARM, out=tmp_path / "arm", preset="tiny", steps=800, env_kwargs={"episode_steps": 50})
+@pytest.mark.parametrize("robot", ["cartpole", "arm"])
+def test_a_goal_policy_acts_alike_in_every_format_and_in_onnxruntime_with_no_torch(robot, request, tmp_path):
+    """Cartpole has an RSSM. The arm's state is observed, and its actor aims servos."""
+    if robot == "arm":
+        run = wm.explore(ARM, out=tmp_path / "arm", preset="tiny", steps=800, env_kwargs={"episode_steps": 50})
+    else:
+        run = wm.load(request.getfixturevalue("cartpole"))
     state, actions = None, []
     policy = run.adapt(lambda physics, goal: -abs(physics.data.qpos[0] - goal), goals=Box(0, 2, (1,)))
     episode, goals = next(run.episodes()), [[0.2]] * 10 + [[1.5]] * 10
