@@ -103,7 +103,8 @@ _AS_PUBLISHED = {
     "objectives.disagreement": {"measure": "variance", "noise_power": 0},
     "collect.longest_hold": 0,
     "collect.slowest_servo": 0,
-    "model": {"state": "latent", "cell": "gru", "layers": 1, "angle_features": False},
+    "model": {"state": "latent", "cell": "gru", "layers": 1, "angle_features": False}
+    | {"image_waves": 0, "coder_layers": 1},
     "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
     | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0},
     "actor": _PUBLISHED_ACTOR,

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from planners.objectives.base import Sizes
 from tasks.spaces.observations import Spaces
+from worldmodel.core.nn.compute import compiled
 from worldmodel.core.normaliser import Normaliser
 
 _SIDE, _SETTLING_ROUNDS = 16, 500
@@ -40,8 +41,7 @@ class Features(nn.Module):
         observation = observation.masked_fill(self.is_goal, 0) if self._has_goal else observation
         if not self._images:
             return observation
-        greys = (observation[:, each.indices].unflatten(1, each[1:]).mean((1, 4)) for each in self._images)
-        small = [functional.adaptive_avg_pool2d(grey, _SIDE).flatten(1) for grey in greys]
+        small = [_small_grey(observation[:, each.indices].unflatten(1, each[1:])) for each in self._images]
         return torch.cat([observation[:, self.vector_indices], *small], 1)
 
     def standardise(self, shrunk: Tensor) -> Tensor:
@@ -50,3 +50,9 @@ class Features(nn.Module):
     def track(self, observation: Tensor) -> None:
         if not self.all_flags and self.normaliser.count < _SETTLING_ROUNDS:
             self.normaliser.track(self.shrink(observation))
+
+
+@compiled
+def _small_grey(images: Tensor) -> Tensor:
+    """[N, channels before, H, W, channels after] to [N, 256]"""
+    return functional.adaptive_avg_pool2d(images.float().mean((1, 4)), _SIDE).flatten(1)

@@ -21,6 +21,7 @@ class ObservationConfig:
     camera: str | None = None
     grey: bool = False
     noise: int = 0
+    fit_drawing: bool = True
 
 
 def can_render(env: Env) -> bool:
@@ -31,7 +32,8 @@ def can_render(env: Env) -> bool:
 class Camera:
     """Draws an environment, with MuJoCo or with its own `render`."""
 
-    def __init__(self, env: Env, name: str | None = None) -> None:
+    def __init__(self, env: Env, name: str | None = None, fit: bool = True) -> None:
+        self._fit = fit
         self._env, self._name, self._simulator = env, name, simulator_of(env) if name else _drawn_simulator(env)
         if name and not self._simulator:
             raise UserError("Only MuJoCo environments have cameras to choose from.")
@@ -39,7 +41,7 @@ class Camera:
     def draw(self, size: tuple[int, int], keep_shape: bool = False) -> np.ndarray:
         """[height, width, 3]. With `keep_shape`, an environment's own drawing is fitted within `size`."""
         if self._simulator:
-            return self._simulator.render(*size, self._name)
+            return self._simulator.render(*size, self._name, self._fit)
         try:
             image = Image.fromarray(np.asarray(self._env.render(), np.uint8)).convert("RGB")
         except gymnasium.error.DependencyNotInstalled as error:
@@ -82,7 +84,7 @@ class Pixels(SnapshotWrapper):
 
     def __init__(self, env: Env, view: ObservationConfig) -> None:
         super().__init__(env)
-        self._view, self._camera = view, Camera(env, view.camera)
+        self._view, self._camera = view, Camera(env, view.camera, view.fit_drawing)
         self.unseen = False
         """Set while an action is held: nobody sees those steps, so they repeat the last image."""
         image = spaces.Box(0, 255, (*view.size, 1 if view.grey else 3), np.uint8)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tasks.errors import UserError
-from tasks.physics import rendering
+from tasks.physics import drawing
 from tasks.physics.libraries import engine, mujoco, wrapper
 
 _USUAL_NAMES = ("physics", "_physics", "data", "_data")
@@ -47,20 +47,10 @@ class Simulator:
         """Whether the environment's own `render` is MuJoCo's, so that ours shows the same."""
         return self.physics is not None or hasattr(reduce(getattr, self._path[:-1], self._root), "mujoco_renderer")
 
-    def render(self, height: int, width: int, camera: str | None = None) -> np.ndarray:
-        """[height, width, 3]. Without shadows and reflections, which are most of the cost in software."""
-        physics, chosen = self.physics or self._copied_physics(), self._camera_number(camera)
-        quality, buffer = self.model.vis.quality, self.model.vis.global_
-        before = quality.shadowsize, buffer.offheight, buffer.offwidth
-        quality.shadowsize, buffer.offheight, buffer.offwidth = 0, max(before[1], height), max(before[2], width)
-        try:
-            with rendering.on_demand():
-                plain = {"shadow": False, "reflection": False}
-                return np.array(physics.render(height, width, chosen, render_flag_overrides=plain))
-        except (RuntimeError, ImportError, mujoco.FatalError) as error:
-            raise rendering.failure(error) from error
-        finally:
-            quality.shadowsize, buffer.offheight, buffer.offwidth = before
+    def render(self, height: int, width: int, camera: str | None = None, fit: bool = True) -> np.ndarray:
+        """[height, width, 3]"""
+        physics = self.physics or self._copied_physics()
+        return drawing.draw(self, physics, height, width, self._camera_number(camera), fit)
 
     @cached_property
     def joints(self) -> list[tuple[int, bool]]:

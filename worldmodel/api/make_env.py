@@ -11,7 +11,8 @@ from worldmodel.runs.config import Config
 def make_env(env: str | registry.Factory, env_kwargs: Mapping[str, Any] | None = None, **settings: Any) -> Env:
     """Make a Gymnasium environment from any name that `explore` takes. It does not repeat actions.
 
-    `settings` are those of `explore` that choose what is observed: `obs`, `size`, `camera`, `grey` and `noise`.
+    `settings` are those of `explore` that choose what is observed: `obs`, `size`, `camera`, `grey`, `fit_drawing`
+    and `noise`.
     """
-    view = Config().override(settings, only=("obs", "size", "camera", "grey", "noise")).view()
+    view = Config().override(settings, only=("obs", "size", "camera", "grey", "fit_drawing", "noise")).view()
     return registry.resolve(env, env_kwargs, view).make()

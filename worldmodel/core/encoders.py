@@ -13,19 +13,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tasks.spaces.observations import ImageSpec, Spaces
+from worldmodel.core.nn.activations import layer_norm, silu
 from worldmodel.core.nn.layers import MLP, Linear
 
 _FIRST_KERNEL, _SMALLEST_SIDE = 4, 3
 
 
+class Layout:
+    """A standardised observation is some of the vector, an image, more of the vector, and so on. Parts may be empty.
+
+    The last part ends with `derived` values, which the normaliser adds.
+    """
+
+    def __init__(self, spaces: Spaces, derived: int) -> None:
+        inner = (edge for each in spaces.images for edge in (each.start, each.indices.stop))
+        self.sizes = [end - start for start, end in pairwise([0, *inner, spaces.observation_size + derived])]
+        self.images, self.values = spaces.images, sum(self.sizes[::2])
+
+
 class Encoder(nn.Module):
     """Standardised flat observations [..., O] to embeddings [..., E]."""
 
-    def __init__(self, spaces: Spaces, units: int, depth: int, embedding: int) -> None:
+    def __init__(self, layout: Layout, units: int, layers: int, depth: int, embedding: int) -> None:
         super().__init__()
-        self._sizes = segment_sizes(spaces)
-        self.images = nn.ModuleList(ImageEncoder(image, depth) for image in spaces.images)
-        self.joint = MLP(sum(self._sizes[::2]) + sum(each.size for each in self.images), units, 1, embedding)  # type: ignore[misc]
+        self._sizes = layout.sizes
+        self.images = nn.ModuleList(ImageEncoder(image, depth) for image in layout.images)
+        self.joint = MLP(layout.values + sum(each.size for each in self.images), units, layers, embedding)  # type: ignore[misc]
 
     def forward(self, standard: Tensor) -> Tensor:
         if self.images:
@@ -39,29 +52,22 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """Latent states [..., F] to standardised flat observations [..., O]."""
 
-    def __init__(self, spaces: Spaces, units: int, depth: int, latent: int) -> None:
+    def __init__(self, layout: Layout, units: int, layers: int, depth: int, latent: int) -> None:
         super().__init__()
-        self._sizes = segment_sizes(spaces)
-        self.vector = MLP(latent, units, 1, sum(self._sizes[::2])) if spaces.vector_size else None
-        self.images = nn.ModuleList(ImageDecoder(image, depth, latent) for image in spaces.images)
+        self._sizes = layout.sizes
+        self.vector = MLP(latent, units, layers, layout.values) if layout.values else None
+        self.images = nn.ModuleList(ImageDecoder(image, depth, latent) for image in layout.images)
 
     def forward(self, latent: Tensor) -> Tensor:
+        first, *others = self.parts(latent)
+        return torch.cat([first, *others], -1) if others else first
+
+    def parts(self, latent: Tensor, every: int = 1) -> list[Tensor]:
+        """The layout's parts. Images are decoded for one in `every` rows."""
         vector: Tensor = self.vector(latent) if self.vector else latent[..., :0]
-        if not self.images:
-            return vector
-        first, *later = vector.split(self._sizes[::2], -1)
-        pairs = ((decoder(latent), part) for decoder, part in zip(self.images, later, strict=True))
-        return torch.cat([first, *(part for pair in pairs for part in pair)], -1)
-
-
-def segment_sizes(spaces: Spaces) -> list[int]:
-    """A standardised observation is some of the vector, an image, more of the vector, and so on. Parts may be empty.
-
-    The last part ends with the angles' cosines and sines.
-    """
-    size = spaces.observation_size + 2 * len(spaces.angles)
-    edges = [0, *(edge for each in spaces.images for edge in (each.start, each.indices.stop)), size]
-    return [end - start for start, end in pairwise(edges)]
+        first, *later = vector.split(self._sizes[::2], -1) if self.images else [vector]
+        pairs = ((decoder(latent[::every]), part) for decoder, part in zip(self.images, later, strict=True))
+        return [first, *(part for pair in pairs for part in pair)]
 
 
 def pooled(values: Tensor, sizes: list[int]) -> Tensor:
@@ -126,4 +132,4 @@ class ImageDecoder(_Pyramid):
 
 def _activate(x: Tensor) -> Tensor:
     """Normalised over the whole image, so that an empty patch stays quiet."""
-    return functional.silu(functional.layer_norm(x, x.shape[1:]))
+    return silu(layer_norm(x.flatten(1))).view(x.shape)

@@ -1,6 +1,7 @@
 """How the world model and its ensemble learn from replayed sequences."""
 
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from worldmodel.core.config_types import Fraction, Length, Positive, Size, Weight
-from worldmodel.core.encoders import pooled, segment_sizes
+from worldmodel.core.encoders import Decoder, pooled
 from worldmodel.core.ensemble import resampled
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.nn.copies import ema_update, target_copy
@@ -20,15 +21,17 @@ from worldmodel.core.world_model import WorldModel
 
 Metrics = dict[str, Tensor]
 _TYPICAL_FEATURES, _IMAGE_FEATURES = 24, 32
+_RECONSTRUCTED_EVERY, _PREDICTED_EVERY = 7, 3
+"""Pixels are decoded in one row of so many, since neighbouring frames are much alike. Odd steps meet every sequence."""
 _ERROR_RATE, _LAST_RATE = 0.02, 0.05
 
 
 @dataclass(frozen=True)
 class LearnerSettings:
     batch: Size = 64
-    """Sequences in each update."""
+    """Sequences in each update. With images the default is half of the preset's."""
     length: Length = 8
-    """Observations in each sequence."""
+    """Observations in each sequence. With images the default is twice the preset's."""
     optimiser: OptimiserName = "soap"
     """The optimiser of the world model and the ensemble."""
     learning_rate: Positive = 4e-3
@@ -67,7 +70,10 @@ class EncodedBatch(NamedTuple):
         def of(*size: int) -> Tensor:
             return torch.zeros(length, batch, *size, device=model.device)
 
-        rows = Batch(of(model.spaces.observation_size), of(model.action_size), of(), of(), of())
+        observation = of(model.spaces.observation_size)
+        rows = Batch(
+            observation if model.spaces.vector_size else observation.byte(), of(model.action_size), of(), of(), of()
+        )
         return cls(rows, of(model.latent_size), of(model.embedding_size))
 
     def tensors(self) -> list[Tensor]:
@@ -88,8 +94,8 @@ class ModelLearner(nn.Module):
         spaces, share = model.spaces, torch.ones_like(self.error)
         for image in spaces.images:
             share[image.indices] = _IMAGE_FEATURES / len(share[image.indices])
-        self._sizes = segment_sizes(spaces)
-        self._features = sum(self._sizes[::2]) + _IMAGE_FEATURES * len(spaces.images)
+        self._sizes = model.normaliser.layout.sizes
+        self._features = model.normaliser.layout.values + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)
         self.optimiser = Soap(
             own, settings.learning_rate, clip=100, kind=settings.optimiser, weight_decay=settings.weight_decay
@@ -101,7 +107,7 @@ class ModelLearner(nn.Module):
     def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
         """One step on reconstruction, prediction, continuation and KL. `batch.reward` is not read."""
         model = self.model
-        model.normaliser.track(batch.observation)
+        model.normaliser.track(batch.observation[-1:] if model.spaces.images else batch.observation)
         target, embedding = _embed(model, batch.observation)
         latent, posterior = self._observe(batch, embedding)
         loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
@@ -163,9 +169,9 @@ class ModelLearner(nn.Module):
         if settings.inverse_error_weights:
             weight = weight * inverse_error_weights(self.error, self.share)
 
-        miss = (model.decoder(predicted) - target).square() * follows.unsqueeze(-1)
-        reconstruction = (weight * (model.decoder(latent) - target).square()).sum(-1)
-        prediction = (weight * miss).sum(-1)
+        miss = self._mean_squares(predicted, target, follows, _PREDICTED_EVERY)
+        reconstruction = weight @ self._mean_squares(latent, target, torch.ones_like(first), _RECONSTRUCTED_EVERY)
+        prediction = weight @ miss
         dynamics = kl_divergence(posterior.detach(), prior) * follows
         representation = kl_divergence(posterior, prior.detach()) * follows
         continuation = self._continuation_loss(latent, terminal)
@@ -183,8 +189,19 @@ class ModelLearner(nn.Module):
             "kl": dynamics,
             "continuation": continuation,
         }
-        error = miss.detach().sum((0, 1)) / follows.sum().clamp(min=1)
+        error = miss.detach() * follows.numel() / follows.sum().clamp(min=1)
         return loss.mean(), error, {f"model/{name}": part.detach().mean() for name, part in parts.items()}
+
+    def _mean_squares(self, latent: Tensor, target: Tensor, counts: Tensor, every: int) -> Tensor:
+        """Each feature's squared error [O] in decoding `latent`, as a mean over rows that each have their `counts`."""
+        decoder = self.model.decoder
+        assert isinstance(decoder, Decoder)
+        decoded, targets = decoder.parts(latent.flatten(0, 1), every), target.flatten(0, 1).split(self._sizes, -1)
+        errors = [
+            ((part - truth[::step]).square() * counts.reshape(-1, 1)[::step]).mean(0)
+            for part, truth, step in zip(decoded, targets, cycle([1, every]))
+        ]
+        return torch.cat(errors)
 
 
 def inverse_error_weights(error: Tensor, share: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class Batch(NamedTuple):
     """Sequences, [T, B, ...]. Row t holds an observation with the action and reward that led *into* it."""
 
     observation: Tensor
+    """uint8 if it holds nothing but images."""
     action: Tensor
     reward: Tensor
     terminal: Tensor
@@ -104,7 +105,7 @@ class ReplayBuffer:
         indices = torch.stack(ids[::-1]) % capacity
         observation, action, reward, terminal, first = self._rows[indices].split(self._widths, -1)
         if self._spaces.images:
-            pixels = self._pixels[indices.to(self._pixels.device)].to(indices.device).float()
+            pixels = self._pixels[indices.to(self._pixels.device)].to(indices.device)
             observation = torch.cat([observation, pixels], -1)[..., self._order] if self._widths[0] else pixels
         # A row whose predecessor has been overwritten follows from nothing.
         first = first.squeeze(-1).maximum(self._previous[indices] < oldest)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tasks.episodes import Episode
 from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
-from worldmodel.core.config_types import Length, Size
+from worldmodel.core.config_types import Count, Length, Size
 from worldmodel.core.dynamics import Dynamics
 from worldmodel.core.encoders import Decoder, Encoder
 from worldmodel.core.ensemble import Ensemble
@@ -22,6 +22,8 @@ from worldmodel.core.nn.layers import MLP
 from worldmodel.core.normaliser import Normaliser
 from worldmodel.core.residual import LastValues, ResidualDynamics
 from worldmodel.core.rssm import RSSM, CellName
+
+_STATE_OF_AN_IMAGE = 16
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,15 @@ class ModelSettings:
     recurrent: Size = 128
     """The size of the deterministic state, h."""
     stochastic: Size | None = None
-    """The size of the stochastic state, z. By default it is the observation's, kept between 8 and 48."""
+    """The size of the stochastic state, z. By default it is the observation's, kept between 8 and 48.
+    An image with waves counts as 16 values."""
+    coder_layers: Size | None = None
+    """Hidden layers in the encoder's and the decoder's perceptrons. By default 1, or 2 where there are images."""
     angle_features: bool = True
     """Whether the model also sees the cosine and sine of each hinge that can turn without end."""
-    cnn_depth: Size = 32
+    image_waves: Count = 6
+    """The model also sees and predicts each image's coarsest cosine waves, of this many frequencies. 0 is none."""
+    cnn_depth: Size = 16
     """Channels after the first convolution. The next two each double them."""
     ensemble_members: Length = 5
     """One-step predictors in the ensemble."""
@@ -66,7 +73,8 @@ class WorldModel(nn.Module):
         if not settings.angle_features:
             spaces = copy.copy(spaces)
             spaces.angles = []
-        self.spaces, self.actions, self.normaliser = spaces, ActionLayout(spaces.actions), Normaliser(spaces)
+        self.spaces, self.actions = spaces, ActionLayout(spaces.actions)
+        self.normaliser = Normaliser(spaces, settings.image_waves)
         units, action_size = settings.units, spaces.action_size
         self.observes_state = settings.observes_state(spaces)
         if self.observes_state:
@@ -74,12 +82,15 @@ class WorldModel(nn.Module):
             self.encoder, self.decoder = nn.Identity(), LastValues(embedding)
             self.dynamics = ResidualDynamics(embedding, action_size, units, settings.layers + 1)
         else:
-            stochastic = settings.stochastic or min(max(spaces.observation_size, 8), 48)
-            self.encoder = Encoder(spaces, units, settings.cnn_depth, embedding := 2 * stochastic)
+            pixels = _STATE_OF_AN_IMAGE * len(spaces.images) if settings.image_waves else spaces.pixel_size
+            stochastic = settings.stochastic or min(max(spaces.vector_size + pixels, 8), 48)
+            layers = settings.coder_layers or (2 if spaces.images else 1)
+            coder = self.normaliser.layout, units, layers, settings.cnn_depth
+            self.encoder = Encoder(*coder, embedding := 2 * stochastic)
             self.dynamics = RSSM(
                 settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell
             )
-            self.decoder = Decoder(spaces, units, settings.cnn_depth, self.dynamics.latent_size)
+            self.decoder = Decoder(*coder, self.dynamics.latent_size)
         self.latent_size, self.action_size, self.embedding_size = self.dynamics.latent_size, action_size, embedding
         self.continuation = MLP(self.latent_size, max(units // 4, 16), 1, 1, output_gain=0)
         nn.init.constant_(self.continuation.output.bias, 3)

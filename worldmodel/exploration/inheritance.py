@@ -20,7 +20,7 @@ from worldmodel.runs.episode_store import BULK
 from worldmodel.runs.folder import Progress, RunFolder
 from worldmodel.training.offline import load_model
 
-_OF_THE_MODEL = ("model.", "obs", "size", "camera", "grey", "noise", "action_repeat")
+_OF_THE_MODEL = ("model.", "obs", "size", "camera", "grey", "fit_drawing", "noise", "action_repeat")
 """The settings that a trained model holds to."""
 
 

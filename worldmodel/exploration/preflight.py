@@ -9,7 +9,7 @@ import torch
 
 from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
-from worldmodel.core.encoders import Encoder
+from worldmodel.core.encoders import ImageEncoder
 from worldmodel.core.nn.compute import free_memory
 from worldmodel.exploration.probe import EnvInfo
 from worldmodel.runs.config import Config
@@ -158,8 +158,8 @@ def _update_seconds(spaces: Spaces, config: Config) -> float:
     """Six operations for each weight that a row meets, with the networks taken as square layers."""
     model, actor = config.model, config.actor
     with torch.device("meta"):
-        images = sum(each.products() for each in Encoder(spaces, 1, model.cnn_depth, 1).images)  # type: ignore[operator]
-    replayed = 9 * model.units**2 + 3 * spaces.vector_size * model.units + 6 * images
+        images = sum(ImageEncoder(each, model.cnn_depth).products() for each in spaces.images)
+    replayed = 9 * model.units**2 + 3 * spaces.vector_size * model.units + 3 * images
     imagined = 4 * model.units**2 + 5 * actor.units**2
     products = config.train.batch * config.train.length * replayed + actor.starts * actor.horizon * imagined
     return float(_SECONDS_AN_UPDATE + 6 * products / _CPU_FLOPS)

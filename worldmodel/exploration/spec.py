@@ -29,11 +29,12 @@ _FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions
 """What the episodes of a run do not depend on, as long as it has stored no weights."""
 MIXED_INTO_ACTIONS = ("collect.longest_hold", "collect.slowest_servo")
 _OF_AN_RSSM = (
-    *("model.cell", "model.recurrent", "model.stochastic", "train.inverse_error_weights", "train.kl_scaling"),
+    *("model.cell", "model.recurrent", "model.stochastic", "model.coder_layers"),
+    *("train.inverse_error_weights", "train.kl_scaling"),
     *("train.reconstruction_weight", "train.prediction_weight", "train.representation_weight", "train.free_nats"),
 )
 _OF_A_BONUS = ("bonus_weight", "dqn.bonus_discount", "tabular.count_scale")
-_UPDATES_FOR_IMAGES, _TABULAR_PACE = 4, 10
+_TABULAR_PACE = 10
 
 
 class ResolvedConfig(NamedTuple):
@@ -185,8 +186,9 @@ def _fitted(config: Config, learners: set[str], images: bool, episode_steps: int
     if config.episodes:
         longest = min(episode_steps or config.collect.episode_limit, config.collect.episode_limit)
         settings["steps"] = (config.episodes + config.collect.envs * ("imagination" in learners)) * longest
-    if images:
-        settings["collect.actions_per_update"] = config.collect.actions_per_update / _UPDATES_FOR_IMAGES
+    if images:  # there is more to learn, and a velocity shows only after several frames
+        settings["collect.actions_per_update"] = config.collect.actions_per_update / 2
+        settings |= {"train.length": 2 * config.train.length, "train.batch": max(config.train.batch // 2, 1)}
     if learners == {"tabular"}:
         settings |= {f"save.{name}": _TABULAR_PACE * getattr(config.save, name) for name in ("every", "log_every")}
     return settings
@@ -220,9 +222,9 @@ def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set
         return f"{config.explorer} has no bonus"
     if name == "go_explore.robustify_every" and not config.task_weight:
         return "nothing is imitated unless task_weight is above 0"
-    if name in ("size", "grey") and config.obs == "state":
+    if name in ("size", "grey", "fit_drawing") and config.obs == "state":
         return "no image is rendered with --obs state"
-    if name == "model.cnn_depth" and not images:
+    if name in ("model.cnn_depth", "model.image_waves") and not images:
         return "the observations hold no image"
     return None
 

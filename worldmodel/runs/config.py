@@ -31,7 +31,7 @@ class CollectSettings:
     prefill: Count = 4000
     """Steps of random actions before learning starts."""
     actions_per_update: Positive = 20
-    """Actions that are taken for each update. With images the default is a quarter of the preset's."""
+    """Actions that are taken for each update. With images the default is half of the preset's."""
     longest_hold: Count = 32
     """Parts of the explorer's actions are held at random values, for up to this many actions on average. 0 is none."""
     slowest_servo: Fraction = 0.015
@@ -96,6 +96,8 @@ class Config:
     """A MuJoCo camera's name or number."""
     grey: bool = False
     """Whether rendered images are grey."""
+    fit_drawing: bool = True
+    """Whether MuJoCo draws to suit that size: round shapes with fewer faces, and small images with smoother edges."""
     noise: Count = 0
     """How many uniformly random values to append to each observation."""
     devices: Size = 1
@@ -148,7 +150,7 @@ class Config:
 
     def view(self) -> ObservationConfig:
         height, width = map(int, self.size.split("x"))
-        return ObservationConfig(self.obs, (height, width), self.camera, self.grey, self.noise)
+        return ObservationConfig(self.obs, (height, width), self.camera, self.grey, self.noise, self.fit_drawing)
 
     def explorer_config(self, spaces: Spaces) -> ExplorerConfig:
         return ExplorerConfig(spaces, self.bonus_weight, self.task_weight, self.dqn, self.tabular, self.go_explore)

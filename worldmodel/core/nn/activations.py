@@ -15,7 +15,7 @@ from worldmodel.core.nn import compute
 
 _SATURATED = 4.97
 """Where the ratio reaches 1."""
-_EPSILON = 1e-5
+_EPSILON, _LARGEST = 1e-5, 1e18
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -28,6 +28,14 @@ def sigmoid(x: Tensor) -> Tensor:
 
 def silu(x: Tensor) -> Tensor:
     return _apply(_Silu, x) if compute.approximates(x) else functional.silu(x)
+
+
+def asinh(x: Tensor) -> Tensor:
+    """For inputs, such as pixels, which take no gradient."""
+    if not compute.approximates(x):
+        return torch.asinh(x)
+    size = x.abs().clamp(max=_LARGEST)
+    return (size + (size * size + 1).sqrt()).log() * x.sign()
 
 
 def layer_norm(x: Tensor) -> Tensor:
