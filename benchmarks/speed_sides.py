@@ -17,9 +17,10 @@ from worldmodel.runs.presets import from_preset
 ACTION_REPEAT = 2
 SHAPES = {
     "cpu": {"cpu_block": 25, "settings": {}},
-    "pixels": {  # a block is five whole rounds; the random start is short, because software rendering is slow
-        "cpu_block": 16,
-        "settings": {"obs": "pixels", "size": 64, "collect": {"actions_per_update": 5, "prefill": 320}},
+    "pixels": {  # the defaults for images, but the random start is short, because software rendering is slow
+        "cpu_block": 34,
+        "settings": {"obs": "pixels", "size": 64, "train": {"batch": 32, "length": 16}}
+        | {"collect": {"actions_per_update": 10, "prefill": 800}},
     },
     "large": {
         "cpu_block": 1,

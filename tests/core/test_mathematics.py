@@ -95,7 +95,9 @@ def test_draw_follows_the_weights():
     assert_close(rows[0].bincount() / 4000, tensor([0, 0.25, 0, 0.75]), atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "error"), [("tanh", 2e-4), ("sigmoid", 1e-4), ("silu", 6e-4), ("layer_norm", 1e-5)])
+@pytest.mark.parametrize(
+    ("name", "error"), [("tanh", 2e-4), ("sigmoid", 1e-4), ("silu", 6e-4), ("layer_norm", 1e-5), ("asinh", 1e-6)]
+)
 def test_the_activations_of_compiled_code_are_close_to_torchs(name, error):
     x, gradient = torch.linspace(-30, 30, 6000).view(60, 100).T.requires_grad_(), torch.rand(100, 60)
     results = []

@@ -1,3 +1,4 @@
+import copy
 import ctypes.util
 import json
 import os
@@ -10,7 +11,7 @@ import torch
 
 import worldmodel as wm
 from tasks.physics import rendering
-from tasks.physics.simulator import Simulator
+from tasks.physics.simulator import Simulator, simulator_of
 from tests.conftest import needs_renderer
 from tests.environments import Dot
 from tests.learners import same
@@ -32,6 +33,10 @@ def test_images_are_learned_from(tmp_path):
     brightness = [frame.view(8, 16).mean(0).clamp(min=0) for frame in frames]
     left, right = ((each * torch.arange(16)).sum() / each.sum() for each in brightness)
     assert right - left > 2.5  # columns; so small a model smears the bar, which truly moves 7.5
+
+    program = torch.export.load(policy.export(tmp_path / "policy.pt2")).module()
+    action, _ = program(torch.tensor(episode.flat_observations[:3]).float(), torch.zeros(3, model.latent_size + 2))
+    np.testing.assert_allclose(action[0], policy.act(episode.observations[0])[0], atol=1e-4)
 
 
 def test_a_replay_on_disk_changes_nothing(tmp_path, monkeypatch, capfd):
@@ -57,6 +62,37 @@ def test_dm_control_is_drawn_once_an_action_and_relabelled_from_its_state(tmp_pa
     assert episode.observations[1].std() > 5
     np.testing.assert_allclose(run.relabel("swingup")[0], episode.rewards)
     assert env.action_space.contains(run.adapt("balance").act(episode.observations[0])[0])
+
+
+def test_in_a_small_picture_a_thin_part_does_not_flicker_as_it_moves():
+    needs_renderer()
+
+    def flicker(**settings):
+        with wm.make_env("dmc/cartpole", obs="pixels", size=16, **settings) as env:
+            env.reset(seed=0)
+            physics, reds = simulator_of(env).physics, []
+            for place in np.linspace(0, 0.4, 30):
+                physics.data.qpos[:] = place, np.pi
+                physics.forward()
+                reds.append(env.show(None)[9:12, :, 0].sum(dtype=float))
+        return np.std(reds)
+
+    assert flicker() < flicker(fit_drawing=False) / 2
+
+
+@pytest.mark.parametrize("fit", [True, False])
+def test_drawing_leaves_the_model_alone_and_unfitted_is_dm_controls_own(fit):
+    needs_renderer()
+    with wm.make_env("dmc/ball_in_cup", obs="pixels", fit_drawing=fit) as env, wm.make_env("dmc/ball_in_cup") as bare:
+        image, _ = env.reset(seed=0)[0], bare.reset(seed=0)
+        drawn, plain = (simulator_of(each) for each in (env, bare))
+        assert drawn.model.vis.quality == plain.model.vis.quality
+        assert copy.deepcopy(drawn).model.nq == 4
+        plain.model.vis.quality.shadowsize = 0
+        with rendering.on_demand():
+            theirs = plain.physics.render(64, 64, 0, render_flag_overrides={"shadow": False, "reflection": False})
+    difference = abs(image.astype(float) - theirs).mean()
+    assert 0 < difference < 1 if fit else difference == 0
 
 
 def test_a_gymnasium_environment_is_drawn_in_grey_beside_its_state(tmp_path):

@@ -83,7 +83,7 @@ def test_the_printed_settings_are_those_of_the_run(tmp_path, capsys):
     printed = dict(flatten(json.loads(capsys.readouterr().out)["config"]))
     run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", episodes=1, collect={"episode_limit": 5})
     assert printed == json.loads(json.dumps(run.config.flat()))
-    assert printed["collect.actions_per_update"] == 10
+    assert [printed[name] for name in ("collect.actions_per_update", "train.batch", "train.length")] == [20, 8, 16]
 
 
 def test_the_default_preset_follows_the_device_that_is_used(monkeypatch):
