@@ -133,8 +133,6 @@ def ours(config, stopwatch, with_task):
 
 
 def sheeprl(config, stopwatch, precision):
-    if config.obs == "pixels":
-        rendering.prepare()
     from sheeprl import cli
     from sheeprl.algos.p2e_dv3 import p2e_dv3_exploration as algorithm
 
@@ -156,7 +154,7 @@ def sheeprl(config, stopwatch, precision):
         "recurrent_model.dense_units": units // 2,
         "transition_model.hidden_size": units // 4,
         "representation_model.hidden_size": units // 4,
-        "encoder.cnn_channels_multiplier": 11,  # which evens the counts with pictures
+        "encoder.cnn_channels_multiplier": 6,  # which evens the counts with pictures
         "encoder.mlp_layers": 1,
         "observation_model.mlp_layers": 1,
         "discount_model.mlp_layers": 1,
@@ -195,7 +193,8 @@ def sheeprl(config, stopwatch, precision):
         **{f"algo.{name}": value for name, value in algo.items()},
     }
     sys.argv[1:] = [f"{name}={value}" for name, value in settings.items()]
-    cli.run()
+    with rendering.on_demand():
+        cli.run()
 
 
 if __name__ == "__main__":
