@@ -46,6 +46,7 @@ def test_a_reward_that_the_agent_cannot_observe_is_refused(walker):
     with pytest.raises(wm.UserError, match="does not follow from what the agent observes"):
         walker.adapt(lambda physics: physics.named.data.xpos["torso", "x"], **QUICK)
     assert not walker.info()["adaptations"]
+    assert not list(walker.path.glob("adaptations/unfinished*"))
 
 
 def test_a_rare_reward_and_a_barely_trained_head_are_not_mistaken_for_that(walker):

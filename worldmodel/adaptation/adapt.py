@@ -99,6 +99,7 @@ class Adaptation:
             stack.enter_context(
                 only_writer(self._work, f"Another process is making this very adaptation, in {self._work}.")
             )
+            stack.callback(self._remove_if_empty)
             dataset = self._dataset()
             if request.origin:
                 request.origin.check_task(TaskShape.of(dataset))
@@ -126,6 +127,11 @@ class Adaptation:
             say("Stopped, with the policies stored. `worldmodel evaluate` measures them.")
             raise Interrupted(self._interruption.number)
         return published
+
+    def _remove_if_empty(self) -> None:
+        """After a refusal there is only the lock, and nothing to go on from."""
+        if [each.suffix for each in self._work.glob("*")] == [".lock"]:
+            shutil.rmtree(self._work)
 
     def _dataset(self) -> LatentDataset:
         # On threads of its own choice, so that the states are the same for any number of rewards.
