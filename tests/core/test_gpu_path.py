@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import worldmodel as wm
 from tests.conftest import ARM
-from tests.environments import Slider, near
+from tests.environments import Dot, Slider, near
 from tests.learners import exploration, same, strike, weights
 from tests.simulated_gpu import simulated_gpu
 from worldmodel.core.nn import compute, scan
@@ -144,6 +144,12 @@ def test_a_servo_arm_is_explored_and_given_goals(gpu, tmp_path):
     run = wm.explore(ARM, out=tmp_path / "run", preset="tiny", **options)
     few = {"updates": 3, "reward_updates": 8}
     policy = run.adapt(lambda physics, goal: -abs(physics.data.qpos[0] - goal), goals=Box(-1, 1, (1,)), adapt=few)
+    assert np.isfinite([policy.evaluate(2).mean, policy.forecast.expected_return]).all()
+
+
+def test_images_are_explored_and_adapted_to(gpu, tmp_path):
+    run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=200, collect={"prefill": 120})
+    policy = run.adapt("env", adapt={"updates": 3, "reward_updates": 8})
     assert np.isfinite([policy.evaluate(2).mean, policy.forecast.expected_return]).all()
 
 

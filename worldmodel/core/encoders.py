@@ -37,8 +37,8 @@ class Encoder(nn.Module):
     def __init__(self, layout: Layout, units: int, layers: int, depth: int, embedding: int) -> None:
         super().__init__()
         self._sizes = layout.sizes
-        self.images = nn.ModuleList(ImageEncoder(image, depth) for image in layout.images)
-        self.joint = MLP(layout.values + sum(each.size for each in self.images), units, layers, embedding)  # type: ignore[misc]
+        self.images = nn.ModuleList(made := [ImageEncoder(image, depth) for image in layout.images])
+        self.joint = MLP(layout.values + sum(each.size for each in made), units, layers, embedding)
 
     def forward(self, standard: Tensor) -> Tensor:
         if self.images:

@@ -36,7 +36,8 @@ class Waves(nn.Module):
     def forward(self, observation: Tensor) -> Tensor:
         _, _, height, width, after = self.image
         columns = self.down @ observation[..., self.image.indices].reshape(-1, height, width * after)
-        amplitudes = (columns.reshape(-1, width, after).mT.flatten(0, 1) @ self.across.T).unflatten(0, (-1, after)).mT
+        rows = columns.reshape(-1, width, after).mT.flatten(0, 1)
+        amplitudes: Tensor = (rows @ self.across.T).unflatten(0, (-1, after)).mT
         each = self.image.channels * len(self.down) * len(self.across)
         return amplitudes.reshape(*observation.shape[:-1], each)[..., self.kept]
 
