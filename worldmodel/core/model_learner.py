@@ -22,7 +22,7 @@ from worldmodel.core.world_model import WorldModel
 Metrics = dict[str, Tensor]
 _TYPICAL_FEATURES, _IMAGE_FEATURES = 24, 32
 _MANY_PIXELS, _RECONSTRUCTED_EVERY, _PREDICTED_EVERY = 1000, 7, 3
-"""Many pixels are decoded in some rows only, since neighbouring frames are alike. Odd steps meet every sequence."""
+"""Many pixels are decoded in some rows only, since neighbouring frames are alike. Primes seldom divide the batch."""
 _ERROR_RATE, _LAST_RATE = 0.02, 0.05
 
 
