@@ -7,9 +7,11 @@ from types import ModuleType
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 import worldmodel as wm
 from tasks.envs.recorder import Recorder
+from tasks.spaces.observations import Spaces
 from tests.integration.test_resume import SHORT, checkpoint, contents, crash, sigterm
 from tests.learners import exploration, same, strike, weights
 from worldmodel.core.nn import shared_memory
@@ -17,6 +19,7 @@ from worldmodel.core.nn.compute import ComputeSettings
 from worldmodel.core.nn.copies import frozen_view
 from worldmodel.core.nn.layers import Linear
 from worldmodel.exploration.side_by_side import Job, SideBySide
+from worldmodel.runs.config import Config
 
 pytestmark = [pytest.mark.usefixtures("untracked"), pytest.mark.skipif(not shared_memory.POSSIBLE, reason="old torch")]
 
@@ -98,3 +101,10 @@ def test_a_run_in_three_processes_is_the_run_in_one_and_resumes_in_any_number(tm
 def test_how_many_processes_learn(cores, settings, jobs, product_size, expected, monkeypatch):
     monkeypatch.setattr("worldmodel.core.nn.compute.available_cores", lambda: cores)
     assert ComputeSettings(**settings).learning_processes(jobs, product_size) == expected
+
+
+@pytest.mark.parametrize(("side", "starts", "expected"), [(32, 64, 2), (64, 64, 0), (64, 512, 2)])
+def test_images_take_threads_only_where_the_model_is_most_of_the_work(side, starts, expected, monkeypatch):
+    monkeypatch.setattr("worldmodel.core.nn.compute.available_cores", lambda: 2)
+    spaces = Spaces(Box(0, 255, (side, side, 3), "uint8"), Box(-1, 1))
+    assert Config().override({"actor.starts": starts}).learning_processes(spaces, jobs=3) == expected

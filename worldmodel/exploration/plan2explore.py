@@ -151,10 +151,9 @@ class Plan2Explore(ExplorerModule):
     @contextmanager
     def collecting(self, saved: dict[str, Tensor]) -> Iterator[None]:
         config, compute = self.config, self.config.compute
-        jobs, size = len(self.learners.jobs), config.product_size(self.spec.spaces)
         # A GPU runs one graph, and ranks must average their gradients in one order.
         spread = self.device.type == "cpu" and self.dist.world_size == 1
-        learners = compute.learning_processes(jobs, size) if spread else 0
+        learners = config.learning_processes(self.spec.spaces, len(self.learners.jobs)) if spread else 0
         processes = compute.processes(reserved=1 + learners, sharers=config.devices)
         self.learners.calls = self.updates
         with ExitStack() as stack:

@@ -57,9 +57,7 @@ def check_room(
     on_gpu, free = modelled and device.type == "cuda", (config.compute.memory or free_memory()) / config.devices
     on_host |= {} if on_gpu else learning
     if modelled and not on_gpu and config.devices * config.nodes == 1:
-        jobs = 1 + max(actors, 1)
-        learners = config.compute.learning_processes(jobs, config.product_size(spaces))
-        on_host["compute.learners"] = learners * _LEARNER_MEMORY
+        on_host["compute.learners"] = config.learning_processes(spaces, 1 + max(actors, 1)) * _LEARNER_MEMORY
     free_on_gpu, needed_on_gpu = (torch.cuda.mem_get_info(device)[0], sum(learning.values())) if on_gpu else (0, 0)
     free_beside = free_on_gpu - needed_on_gpu if on_gpu else free - _BASE_MEMORY - sum(on_host.values())
     pixels = rows * spaces.pixel_size

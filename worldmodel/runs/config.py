@@ -23,6 +23,8 @@ from worldmodel.core.nn.compute import ComputeSettings
 from worldmodel.core.world_model import ModelSettings
 from worldmodel.runs.overrides import COMPUTE, flatten, nest
 
+_LOPSIDED = 48
+
 
 @dataclass(frozen=True)
 class CollectSettings:
@@ -164,6 +166,11 @@ class Config:
         """The multiplications in a typical product of exploring."""
         pixels = self.train.batch * self.train.length * spaces.pixel_size * self.model.cnn_depth
         return max(self.actor.product_size(), pixels) if self.has_world_model else 0
+
+    def learning_processes(self, spaces: Spaces, jobs: int) -> int:
+        """Images are a reason for threads in place of processes only where the model's job would dwarf the others."""
+        size, of_actor = self.product_size(spaces), self.actor.product_size()
+        return self.compute.learning_processes(jobs, size if size > _LOPSIDED * of_actor else of_actor)
 
     def replay_rows(self, spaces: Spaces, inherited_steps: int = 0) -> int:
         """An action adds one row, and another if it ends an episode.
