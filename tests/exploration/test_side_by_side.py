@@ -107,4 +107,5 @@ def test_how_many_processes_learn(cores, settings, jobs, product_size, expected,
 def test_images_take_threads_only_where_the_model_is_most_of_the_work(side, starts, expected, monkeypatch):
     monkeypatch.setattr("worldmodel.core.nn.compute.available_cores", lambda: 2)
     spaces = Spaces(Box(0, 255, (side, side, 3), "uint8"), Box(-1, 1))
-    assert Config().override({"actor.starts": starts}).learning_processes(spaces, jobs=3) == expected
+    config = Config().override({"learner": "imagination", "actor.starts": starts})
+    assert config.learning_processes(spaces, jobs=3) == expected

@@ -32,7 +32,7 @@ def test_images_are_learned_from(tmp_path):
     frames = [model.decode(model.imagine(model.encode(episode)[2], [[push]] * 5))[-1] for push in (-1.0, 1.0)]
     brightness = [frame.view(8, 16).mean(0).clamp(min=0) for frame in frames]
     left, right = ((each * torch.arange(16)).sum() / each.sum() for each in brightness)
-    assert right - left > 2.5  # columns; so small a model smears the bar, which truly moves 7.5
+    assert right - left > 3  # columns; so small a model smears the bar, which truly moves 7.5
 
     program = torch.export.load(policy.export(tmp_path / "policy.pt2")).module()
     action, _ = program(torch.tensor(episode.flat_observations[:3]).float(), torch.zeros(3, model.latent_size + 2))

@@ -21,8 +21,8 @@ from worldmodel.core.world_model import WorldModel
 
 Metrics = dict[str, Tensor]
 _TYPICAL_FEATURES, _IMAGE_FEATURES = 24, 32
-_MANY_PIXELS, _RECONSTRUCTED_EVERY, _PREDICTED_EVERY = 1000, 7, 3
-"""Many pixels are decoded in some rows only, since neighbouring frames are alike. Primes seldom divide the batch."""
+_RECONSTRUCTED_EVERY, _PREDICTED_EVERY = 7, 3
+"""Pixels are decoded in some rows only, since neighbouring frames are alike. Primes seldom divide the batch."""
 _ERROR_RATE, _LAST_RATE = 0.02, 0.05
 
 
@@ -169,9 +169,8 @@ class ModelLearner(nn.Module):
         if settings.inverse_error_weights:
             weight = weight * inverse_error_weights(self.error, self.share)
 
-        every = (_RECONSTRUCTED_EVERY, _PREDICTED_EVERY) if model.spaces.pixel_size > _MANY_PIXELS else (1, 1)
-        miss = self._mean_squares(predicted, target, follows, every[1])
-        reconstruction = weight @ self._mean_squares(latent, target, torch.ones_like(first), every[0])
+        miss = self._mean_squares(predicted, target, follows, _PREDICTED_EVERY)
+        reconstruction = weight @ self._mean_squares(latent, target, torch.ones_like(first), _RECONSTRUCTED_EVERY)
         prediction = weight @ miss
         dynamics = kl_divergence(posterior.detach(), prior) * follows
         representation = kl_divergence(posterior, prior.detach()) * follows

@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "steps": 4000,
         "collect": {"envs": 2, "prefill": 500, "actions_per_update": 40},
-        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "cnn_depth": 4},
+        "model": {"units": 32, "recurrent": 32, "ensemble_units": 16, "cnn_depth": 8},
         "train": {"batch": 16, "average_rate": 0.2},
         "actor": {"units": 32, "starts": 32, "horizon": 4},
         "adapt": {
