@@ -66,7 +66,8 @@ def main():
         runs = {
             name: pool.submit(train, name, arguments.steps, arguments.seed, Path(folder)) for name in ("gpu", "cpu")
         }
-        pool.submit(time_update, "16x64", True, 1).result()  # compiles meanwhile
+        for shape in SHAPES:  # compiled meanwhile
+            pool.submit(time_update, shape, True, 1)
         found = {"walker": {name: each.result() for name, each in runs.items()}, "tests_pass": tests.wait() == 0}
     paths = {"captured": False, "compiled and captured": True}
     found["updates"] = {shape: {name: time_update(shape, each) for name, each in paths.items()} for shape in SHAPES}

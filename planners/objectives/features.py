@@ -41,7 +41,7 @@ class Features(nn.Module):
         observation = observation.masked_fill(self.is_goal, 0) if self._has_goal else observation
         if not self._images:
             return observation
-        grey = compiled(_small_grey) if len(observation) > 1 else _small_grey  # one frame would not repay compiling
+        grey = _compiled_small_grey if len(observation) > 1 else _small_grey  # one frame would not repay compiling
         small = [grey(observation[:, each.indices].unflatten(1, each[1:])) for each in self._images]
         return torch.cat([observation[:, self.vector_indices], *small], 1)
 
@@ -56,3 +56,6 @@ class Features(nn.Module):
 def _small_grey(images: Tensor) -> Tensor:
     """[N, channels before, H, W, channels after] to [N, 256]"""
     return functional.adaptive_avg_pool2d(images.float().mean((1, 4)), _SIDE).flatten(1)
+
+
+_compiled_small_grey = compiled(_small_grey)

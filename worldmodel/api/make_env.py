@@ -5,7 +5,7 @@ from typing import Any
 
 from tasks.envs import registry
 from tasks.envs.wrappers import Env
-from worldmodel.runs.config import Config
+from worldmodel.runs.config import VIEW_SETTINGS, Config
 
 
 def make_env(env: str | registry.Factory, env_kwargs: Mapping[str, Any] | None = None, **settings: Any) -> Env:
@@ -14,5 +14,5 @@ def make_env(env: str | registry.Factory, env_kwargs: Mapping[str, Any] | None =
     `settings` are those of `explore` that choose what is observed: `obs`, `size`, `camera`, `grey`, `fit_drawing`
     and `noise`.
     """
-    view = Config().override(settings, only=("obs", "size", "camera", "grey", "fit_drawing", "noise")).view()
+    view = Config().override(settings, only=VIEW_SETTINGS).view()
     return registry.resolve(env, env_kwargs, view).make()

@@ -14,13 +14,13 @@ from tasks.errors import UserError
 from tasks.spaces.observations import Spaces
 from worldmodel.progress import say, track
 from worldmodel.runs.checkpoints import read_tensors, section, write_tensors
-from worldmodel.runs.config import Config
+from worldmodel.runs.config import VIEW_SETTINGS, Config
 from worldmodel.runs.context import RunContext, env_differences
 from worldmodel.runs.episode_store import BULK
 from worldmodel.runs.folder import Progress, RunFolder
 from worldmodel.training.offline import load_model
 
-_OF_THE_MODEL = ("model.", "obs", "size", "camera", "grey", "fit_drawing", "noise", "action_repeat")
+_OF_THE_MODEL = ("model.", *VIEW_SETTINGS, "action_repeat")
 """The settings that a trained model holds to."""
 
 

@@ -219,6 +219,8 @@ class Config:
 _VALIDATOR = pydantic.TypeAdapter(Config)
 DATASET = "dataset"
 """The explorer of a run whose episodes were imported."""
+VIEW_SETTINGS = ("obs", "size", "camera", "grey", "fit_drawing", "noise")
+"""The settings that `Config.view` reads."""
 ACTING_SECTIONS = ("mpc.", "mpc_alone.", COMPUTE)
 ADAPTATION_SECTIONS = ("adapt.", *ACTING_SECTIONS)
 """The settings that can still be chosen once a run is explored."""
