@@ -13,7 +13,6 @@ from tasks.spaces.observations import Spaces
 from tests.learners import exploration
 from worldmodel.adaptation.dataset import sample_indices
 from worldmodel.core.ensemble import spread
-from worldmodel.core.model_learner import inverse_error_weights, kl_scale
 from worldmodel.core.nn import activations
 from worldmodel.core.nn.compute import ComputeSettings, compute_context, uncompiled
 from worldmodel.core.nn.copies import ema_update, frozen_view, target_copy
@@ -21,6 +20,7 @@ from worldmodel.core.nn.distributions import Gaussian, kl_divergence, squashed_s
 from worldmodel.core.nn.layers import MLP, Linear
 from worldmodel.core.nn.soap import Soap, _eigenbasis, clip_by_member
 from worldmodel.core.normaliser import Normaliser
+from worldmodel.core.rssm_learner import inverse_error_weights, kl_scale
 from worldmodel.evaluation.returns import bootstrap_interval
 
 

@@ -11,10 +11,11 @@ from planners.latent_policy import ActorSettings
 from planners.reward_head import RewardHead
 from planners.reward_streams import TaskReward
 from tasks.spaces.observations import Spaces
-from worldmodel.core.model_learner import LearnerSettings, ModelLearner
+from worldmodel.core.model_learner import LearnerSettings
 from worldmodel.core.nn.compute import ComputeSettings, compute_context
 from worldmodel.core.nn.scan import scan
 from worldmodel.core.replay_buffer import Batch
+from worldmodel.core.rssm_learner import RssmLearner
 from worldmodel.core.world_model import ModelSettings, WorldModel
 
 STAGED = ComputeSettings(device="cpu", precision="float32", threads=1)
@@ -77,7 +78,7 @@ def test_it_follows_weights_that_change_and_traces_again_only_when_they_are_froz
 @pytest.mark.parametrize("cell", ["deep", "gru"])
 def test_observing(cell, graphs):
     model = model_of(Box(-1, 1, (2,)), cell)
-    learner, embedding = ModelLearner(model, LearnerSettings()), torch.randn(4, 5, 16, requires_grad=True)
+    learner, embedding = RssmLearner(model, LearnerSettings()), torch.randn(4, 5, 16, requires_grad=True)
     batch = Batch(None, torch.randn(4, 5, 2), None, None, (torch.rand(4, 5) < 0.3).float())
 
     def observe():

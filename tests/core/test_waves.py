@@ -8,8 +8,9 @@ from scipy.fft import dctn
 from torch.testing import assert_close
 
 from tasks.spaces.observations import Spaces
-from worldmodel.core.model_learner import LearnerSettings, ModelLearner
+from worldmodel.core.model_learner import LearnerSettings
 from worldmodel.core.replay_buffer import Batch
+from worldmodel.core.rssm_learner import RssmLearner
 from worldmodel.core.waves import Waves
 from worldmodel.core.world_model import ModelSettings, WorldModel
 
@@ -50,7 +51,7 @@ def test_values_count_in_every_row_and_pixels_in_some():
     model = WorldModel(spaces, ModelSettings(image_waves=2))
     latent, counts = torch.randn(3, 2, model.latent_size), torch.tensor([[0.0, 0], [1, 1], [1, 1]])
     target = model.decoder(latent) + torch.arange(6.0).view(3, 2, 1)
-    errors = (learner := ModelLearner(model, LearnerSettings()))._mean_squares(latent, target, counts, every=3)
+    errors = (learner := RssmLearner(model, LearnerSettings()))._mean_squares(latent, target, counts, every=3)
     of_values, of_pixels = (4 + 9 + 16 + 25) / 6, (0 + 9) / 2
     assert_close(errors, torch.tensor([of_values] * 2 + [of_pixels] * 64 + [of_values] * (1 + 3)))
 

@@ -7,13 +7,14 @@ from worldmodel.core.model_learner import EncodedBatch, LearnerSettings, Metrics
 from worldmodel.core.nn.compute import compiled
 from worldmodel.core.replay_buffer import Batch
 from worldmodel.core.residual import ResidualDynamics
+from worldmodel.core.rssm_learner import RssmLearner
 from worldmodel.core.world_model import WorldModel
 
 _ROUNDED, _WEIGHT = 0.25, 30.0
 
 
 def learner_for(model: WorldModel, settings: LearnerSettings) -> ModelLearner:
-    return (ResidualLearner if model.observes_state else ModelLearner)(model, settings)
+    return (ResidualLearner if model.observes_state else RssmLearner)(model, settings)
 
 
 class ResidualLearner(ModelLearner):
