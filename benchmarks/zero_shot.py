@@ -9,6 +9,7 @@ are there. Several copies may run side by side on different runs. `tables.py` tu
 import argparse
 import csv
 import itertools
+import json
 import resource
 import time
 from pathlib import Path
@@ -60,7 +61,7 @@ def policies_for(run, rewards, arguments):
         return {policy.name: policy for policy in (run.policy(reward, **which) for reward in rewards)}, None
     except wm.UserError:
         began = time.perf_counter()
-        return run.adapt(rewards, **which), time.perf_counter() - began
+        return run.adapt(rewards, **which, compute=arguments.compute), time.perf_counter() - began
 
 
 def explored_seconds(run, steps):
@@ -81,9 +82,8 @@ def measure(domain, explorer, seed, arguments, about):
     if not keys:
         return
     out = arguments.out / f"{domain}-{explorer}-{seed}"
-    run = wm.explore(
-        f"dmc/{domain}", out=out, preset=arguments.preset, steps=arguments.steps, explorer=explorer, seed=seed
-    )
+    settings = {"steps": arguments.steps, "explorer": explorer, "seed": seed, "compute": arguments.compute}
+    run = wm.explore(f"dmc/{domain}", out=out, preset=arguments.preset, **settings)
     policies, adapt_seconds = policies_for(run, list(rewards.values()), arguments)
     for key in keys:
         policy = run.policy(rewards[key["task"]], planner=key["planner"], at=arguments.steps, shots=arguments.shots)
@@ -123,6 +123,7 @@ def main():
     parser.add_argument("--shots", type=int, default=0)
     parser.add_argument("--episodes", type=int, default=10)
     parser.add_argument("--preset", default="cpu")
+    parser.add_argument("--compute", type=json.loads, default={}, help='such as {"compile": false}')
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="where the run folders go")
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments, about = parser.parse_args(), provenance()

@@ -106,7 +106,8 @@ _AS_PUBLISHED = {
     "model": {"state": "latent", "cell": "gru", "layers": 1, "angle_features": False}
     | {"image_waves": 0, "coder_layers": 1},
     "train": {"optimiser": "adam", "prediction_weight": 0, "inverse_error_weights": False, "average_rate": 1}
-    | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0},
+    | {"representation_weight": 1, "kl_scaling": False, "free_nats": 3, "weight_decay": 0, "annealed_share": 0}
+    | {"carried": 0},
     "actor": _PUBLISHED_ACTOR,
     "adapt": {
         "actor": _PUBLISHED_ACTOR | {"noise": 1, "carried": 0, "rest": 0},

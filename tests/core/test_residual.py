@@ -28,7 +28,7 @@ def test_it_learns_the_motion_and_hardly_lets_rare_kicks_move_what_rests():
     learner = learner_for(model, LearnerSettings())
     for update in range(300):
         learner.optimiser.param_groups[0]["lr"].fill_(learner.learning_rate(update / 300))
-        learner.learn_offline(slider_and_stone())
+        learner.learn(slider_and_stone())
     slider, stone = model.predict([np.float32([-0.5, 0.3])], [np.float32([0.8])] * 10)[-1]
     assert slider == pytest.approx(0.3, abs=0.04)
     assert stone == pytest.approx(0.3, abs=0.1)  # the mean would have drifted by 0.5

@@ -11,7 +11,7 @@ from tasks.envs import registry
 from tasks.spaces.observations import Spaces
 from tests.environments import Echo, Slider
 from tests.learners import same
-from worldmodel.core.replay_buffer import ReplayBuffer
+from worldmodel.core.replay_buffer import NO_ROW, Batch, ReplayBuffer
 from worldmodel.runs.checkpoints import read_tensors
 
 
@@ -30,7 +30,8 @@ def test_every_sampled_transition_happened_also_across_resets_and_wrapping(capac
         replay.add(indices, np.column_stack([indices, counts, action]), action, counts, ended)
         counts[ended] = 0
         replay.start({i: np.array([i, 0, 0]) for i in indices if ended[i]})
-    batch = replay.sample(50, length)
+    ends = torch.full((50,), NO_ROW)
+    batch = Batch(*map(torch.cat, zip(*(replay.sample(50, length, ends, 0.8) for _ in range(4)), strict=True)))
     follows = batch.first[1:] == 0
     before, after = batch.observation[:-1][follows], batch.observation[1:][follows]
     assert batch.first[0].all()
@@ -38,6 +39,19 @@ def test_every_sampled_transition_happened_also_across_resets_and_wrapping(capac
     assert torch.equal(after[:, 1], before[:, 1] + 1)
     assert torch.equal(after[:, 2], batch.action[1:][follows][:, 0])
     assert not batch.terminal[:-1][follows].any()
+
+
+@pytest.mark.parametrize("carried", [0, 0.7, 1])
+def test_sequences_are_carried_on_as_often_as_asked_and_never_past_the_newest_row(carried):
+    replay = ReplayBuffer(4000, Spaces(Box(0, 1), Box(0, 1)), torch.device("cpu"))
+    replay.start({0: np.zeros(1)})
+    replay.add([0] * 999, np.arange(1, 1000)[:, None], *np.zeros((3, 999)))
+    ends = torch.tensor([100] * 1000 + [995, 996, 999, 3000])
+    batch = replay.sample(len(ends), 4, ends, carried)
+    goes_on = batch.first[0] == 0
+    assert goes_on[:1000].float().mean() == pytest.approx(carried, abs=0.05)
+    assert (batch.observation[:, :1000, 0].T[goes_on[:1000]] == torch.tensor([101, 102, 103, 104])).all()
+    assert carried < 1 or goes_on[1000:].tolist() == [True, False, False, False]
 
 
 @pytest.mark.parametrize("repeat", [1, 2, 3])

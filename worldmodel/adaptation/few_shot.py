@@ -17,19 +17,18 @@ from tasks.episodes import Episode
 from tasks.seeding import SeedStream, episode_seed
 from worldmodel.adaptation.dataset import LatentDataset, encode
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.core.replay_buffer import Batch, ReplayBuffer
 from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.evaluation.rollouts import roll_out
 from worldmodel.runs.config import Config
 from worldmodel.runs.episode_store import EpisodeStore
 from worldmodel.runs.folder import RunFolder
-from worldmodel.training.offline import filled_replay
+from worldmodel.training.offline import ReplayFitter, filled_replay
 from worldmodel.training.phases import Phase, PhasedModule, Update, once
 
 _ROUNDS = 4
 _NEW_SHARE = 0.5
-"""The share of each batch that comes from the new episodes."""
+"""The share of the head's and the policy's batches that comes from the new episodes."""
 
 
 class Task(NamedTuple):
@@ -65,6 +64,7 @@ class FewShotModule(PhasedModule):
         self._store, self._config, self._run = store, config, run
         slower = dataclasses.replace(config.train, learning_rate=config.train.learning_rate / 2)
         self.learner = learner_for(copy.deepcopy(model).requires_grad_(True), slower)
+        self.fitter = ReplayFitter(self.learner)
         self._old = filled_replay(task.explored(), model, config, run)[0]
         self._rounds = np.array_split(np.arange(shots), min(max(shots // 2, 2), _ROUNDS, shots))
         self.phases = [once("Collecting", partial(self._collect, 0))]
@@ -100,7 +100,7 @@ class FewShotModule(PhasedModule):
         shots = list(islice(self._store.read(), seen))
         roomy = self._config.override({"steps": 2 * sum(episode.steps for episode in shots)})
         new = filled_replay(shots, self.model, roomy, self._run)[0]
-        return lambda: self.learner.learn_offline(_mixed_batch(self._old, new, self._config))
+        return partial(self.fitter.update, self._old, new)
 
     def _take_up_model(self, seen: int) -> None:
         self.model.load_state_dict(self.learner.average.state_dict())
@@ -117,10 +117,3 @@ class FewShotModule(PhasedModule):
 
 def with_shots(model: WorldModel, task: Task, shots: list[Episode]) -> LatentDataset:
     return encode(model, chain(task.explored(), shots), [*task.labels, *map(task.label, shots)])
-
-
-def _mixed_batch(old: ReplayBuffer, new: ReplayBuffer, config: Config) -> Batch:
-    size, length = config.train.batch, config.train.length
-    fresh = round(size * _NEW_SHARE)
-    pairs = zip(old.sample(size - fresh, length), new.sample(fresh, length), strict=True)
-    return Batch(*(torch.cat(pair, 1) for pair in pairs))

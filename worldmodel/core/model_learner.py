@@ -25,6 +25,8 @@ class LearnerSettings:
     """Sequences in each update. With images the default is half of the preset's."""
     length: Length = 8
     """Observations in each sequence. With images the default is twice the preset's."""
+    carried: Fraction = 0.7
+    """The chance that a sequence goes on from the end of one in the last batch, with the state that it had there."""
     optimiser: OptimiserName = "soap"
     """The optimiser of the world model and the ensemble."""
     learning_rate: Positive = 4e-3
@@ -76,6 +78,9 @@ class EncodedBatch(NamedTuple):
 class ModelLearner(nn.Module, ABC):
     """The optimisers, the ensemble's training and the averaged model. Each kind of dynamics has its own loss."""
 
+    carried = 0.0
+    """The chance with which its sequences should be carried on."""
+
     def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
         super().__init__()
         self.model, self.average, self.settings = model, target_copy(model), settings
@@ -88,12 +93,12 @@ class ModelLearner(nn.Module, ABC):
         )
 
     @abstractmethod
-    def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
-        """One step of all but the ensemble. `batch.reward` is not read."""
+    def learn_model(self, batch: Batch, start: Tensor | None = None) -> tuple[EncodedBatch, Metrics]:
+        """One step of all but the ensemble. Carried sequences go on from `start` [B, F]. `batch.reward` is not read."""
 
     @abstractmethod
     def encode(self, batch: Batch) -> EncodedBatch:
-        """As `learn_model` reads a batch, with no step."""
+        """As `learn_model` reads a batch of new sequences, with no step."""
 
     def learn_ensemble(self, encoded: EncodedBatch) -> Metrics:
         """Each member predicts e[t+1] from s[t] and a[t], on its own share of the batch's sequences."""
@@ -114,12 +119,11 @@ class ModelLearner(nn.Module, ABC):
     def update_average(self) -> None:
         ema_update(self.average, self.model, self.settings.average_rate)
 
-    def learn_offline(self, batch: Batch) -> Metrics:
-        """One update of the model and its ensemble, where no explorer learns beside them."""
-        encoded, metrics = self.learn_model(batch)
-        metrics |= self.learn_ensemble(encoded)
+    def learn(self, batch: Batch, start: Tensor | None = None) -> tuple[EncodedBatch, Metrics]:
+        encoded, metrics = self.learn_model(batch, start)  # reconstruction, prediction, continuation, KL
+        metrics |= self.learn_ensemble(encoded)  # one-step predictors of the next embedding
         self.update_average()
-        return metrics
+        return encoded, metrics
 
     def _continuation_loss(self, latent: Tensor, terminal: Tensor) -> Tensor:
         logit = self.model.continuation(latent).squeeze(-1)

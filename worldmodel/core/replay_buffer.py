@@ -12,6 +12,8 @@ from torch import Tensor
 from tasks.episodes import Episode
 from tasks.spaces.observations import Spaces
 
+NO_ROW = -1
+
 
 class Batch(NamedTuple):
     """Sequences, [T, B, ...]. Row t holds an observation with the action and reward that led *into* it."""
@@ -23,11 +25,11 @@ class Batch(NamedTuple):
     terminal: Tensor
     """1 where the episode terminated. A time limit is not a termination."""
     first: Tensor
-    """1 where nothing leads into the row: an episode's start, or the sequence's."""
+    """1 where nothing leads into the row: an episode's start, or that of a sequence which is not carried on."""
 
 
 class ReplayBuffer:
-    """A ring of rows, each linked to the one before it from the same environment.
+    """A ring of rows, each linked to the ones before and after it from the same environment.
 
     So episodes are learned from while they are under way, whatever their length. Sequences run
     across the ends of episodes, and `first` marks the breaks. Pixels stay uint8; given a folder
@@ -38,7 +40,7 @@ class ReplayBuffer:
         self._spaces, self._widths = spaces, [spaces.vector_size, spaces.action_size, 1, 1, 1]
         # Memory that is never written is never paged in.
         self._rows = torch.empty(capacity, sum(self._widths), device=device)
-        self._previous = torch.empty(capacity, dtype=torch.long, device=device)
+        self._previous, self._next = (torch.empty(capacity, dtype=torch.long, device=device) for _ in range(2))
         self.on_disk = bool(spill and spaces.images)
         if self.on_disk:
             with tempfile.TemporaryFile(dir=spill) as file:
@@ -92,30 +94,40 @@ class ReplayBuffer:
         ids = np.concatenate(keys).argsort(kind="stable").argsort()
         self._count = len(ids)
         for episode, own in zip(episodes, np.split(ids, np.cumsum([len(each) for each in keys])[:-1]), strict=True):
-            previous = np.r_[self._newest.get(episode.env_index, -1), own[:-1]]
+            previous = np.r_[self._newest.get(episode.env_index, NO_ROW), own[:-1]]
             self._write(own, previous, episode.flat_observations, _columns(episode))
             self._newest[episode.env_index] = int(own[-1])
 
-    def sample(self, batch: int, length: int) -> Batch:
+    def sample(self, batch: int, length: int, ends: Tensor | None = None, carried: float = 0) -> Batch:
+        """With the chance `carried`, a sequence goes on from its row in `ends` [B], which moves on to its last row."""
         capacity = len(self._rows)
         oldest = (self._written - capacity).clamp(min=0)
         ids = [oldest + torch.randint(2**62, (batch,), device=oldest.device) % (self._written - oldest)]
         for _ in range(length - 1):
             ids.append(self._previous[ids[-1] % capacity].maximum(oldest))
-        indices = torch.stack(ids[::-1]) % capacity
+        rows, is_new = torch.stack(ids[::-1]), torch.ones_like(ids[0], dtype=torch.bool)
+        if ends is not None and carried:
+            ids = [ends]
+            for _ in range(length):
+                ids.append(self._next[ids[-1] % capacity])
+            onward = torch.stack(ids)
+            is_new = (onward.amin(0) < oldest) | (ends >= self._written) | (torch.rand_like(ends.float()) >= carried)
+            rows = torch.where(is_new, rows, onward[1:])
+            ends.copy_(rows[-1])
+        indices = rows % capacity
         observation, action, reward, terminal, first = self._rows[indices].split(self._widths, -1)
         if self._spaces.images:
             pixels = self._pixels[indices.to(self._pixels.device)].to(indices.device)
             observation = torch.cat([observation, pixels], -1)[..., self._order] if self._widths[0] else pixels
         # A row whose predecessor has been overwritten follows from nothing.
         first = first.squeeze(-1).maximum(self._previous[indices] < oldest)
-        first[0].fill_(1)
+        first[0].masked_fill_(is_new, 1)
         return Batch(observation.contiguous(), action.contiguous(), reward.squeeze(-1), terminal.squeeze(-1), first)
 
     def _append(self, env_indices: list[int], observations: np.ndarray, columns: list[np.ndarray]) -> None:
         previous = []
         for env_index in env_indices:
-            previous.append(self._newest.get(env_index, -1))
+            previous.append(self._newest.get(env_index, NO_ROW))
             self._newest[env_index] = self._count
             self._count += 1
         self._write(np.arange(self._count - len(env_indices), self._count), np.array(previous), observations, columns)
@@ -123,12 +135,15 @@ class ReplayBuffer:
     def _write(
         self, ids: np.ndarray, previous: np.ndarray, observations: np.ndarray, columns: list[np.ndarray]
     ) -> None:
-        kept = ids >= self._count - len(self._rows)
+        kept, linked = (each >= max(self._count - len(self._rows), 0) for each in (ids, previous))
         vector, pixels = self._spaces.split(observations)
         rows = np.column_stack([vector, *columns]).astype(np.float32)
         indices = torch.from_numpy(ids[kept] % len(self._rows))
         for table, values in ((self._rows, rows), (self._previous, previous), (self._pixels, pixels)):
             table[indices.to(table.device)] = torch.from_numpy(values[kept]).to(table.device)
+        self._next[indices.to(self._next.device)] = NO_ROW
+        before, after = (torch.from_numpy(each[linked]).to(self._next.device) for each in (previous, ids))
+        self._next[before % len(self._rows)] = after
         self._written.fill_(self._count)
 
 

@@ -29,7 +29,7 @@ class ResidualLearner(ModelLearner):
         assert isinstance(model.dynamics, ResidualDynamics)
         self._dynamics = (model.dynamics,)  # in a tuple, its weights are not counted twice
 
-    def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
+    def learn_model(self, batch: Batch, start: Tensor | None = None) -> tuple[EncodedBatch, Metrics]:
         normaliser, dynamics = self.model.normaliser, self._dynamics[0]
         normaliser.track(batch.observation)
         seen = normaliser(batch.observation)

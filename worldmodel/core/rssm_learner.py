@@ -28,7 +28,7 @@ class RssmLearner(ModelLearner):
     def __init__(self, model: WorldModel, settings: LearnerSettings) -> None:
         super().__init__(model, settings)
         assert isinstance(model.decoder, Decoder)
-        self._decode_parts = model.decoder.parts
+        self._decode_parts, self.carried = model.decoder.parts, settings.carried
         self.register_buffer("error", torch.ones_like(model.normaliser.mean))
         spaces, share = model.spaces, torch.ones_like(self.error)
         for image in spaces.images:
@@ -37,12 +37,12 @@ class RssmLearner(ModelLearner):
         self._features = model.normaliser.layout.values + _IMAGE_FEATURES * len(spaces.images)
         self.register_buffer("share", share / self._features, persistent=False)
 
-    def learn_model(self, batch: Batch) -> tuple[EncodedBatch, Metrics]:
+    def learn_model(self, batch: Batch, start: Tensor | None = None) -> tuple[EncodedBatch, Metrics]:
         """One step on reconstruction, prediction, continuation and KL."""
         model = self.model
         model.normaliser.track(batch.observation[-1:] if model.spaces.images else batch.observation)
         target, embedding = _embed(model, batch.observation)
-        latent, posterior = self._observe(batch, embedding)
+        latent, posterior = self._observe(batch, embedding, start)
         loss, error, metrics = self._loss(target, batch.terminal, batch.first, latent, posterior)
         self.optimiser.minimise(loss)
         self.error.lerp_(pooled(error, self._sizes), _ERROR_RATE)
@@ -53,9 +53,9 @@ class RssmLearner(ModelLearner):
         embedding = self.model.embed(batch.observation)
         return EncodedBatch(batch, self._observe(batch, embedding)[0], embedding)
 
-    def _observe(self, batch: Batch, embedding: Tensor) -> tuple[Tensor, Gaussian]:
+    def _observe(self, batch: Batch, embedding: Tensor, start: Tensor | None = None) -> tuple[Tensor, Gaussian]:
         noise = torch.randn(*batch.first.shape, self.model.dynamics.noise_size, device=embedding.device)
-        start = embedding.new_zeros(embedding.shape[1], self.model.latent_size)
+        start = embedding.new_zeros(embedding.shape[1], self.model.latent_size) if start is None else start.clone()
         latent, mean, std = scan(self._observe_step, start, batch.action, embedding, batch.first, noise)
         return latent, Gaussian(mean, std)
 

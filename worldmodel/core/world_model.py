@@ -42,8 +42,8 @@ class ModelSettings:
     stochastic: Size | None = None
     """The size of the stochastic state, z. By default it is the observation's, kept between 8 and 48.
     An image with waves counts as 16 values."""
-    coder_layers: Size | None = None
-    """Hidden layers in the encoder's and the decoder's perceptrons. By default 1, or 2 where there are images."""
+    coder_layers: Size = 2
+    """Hidden layers in the encoder's and the decoder's perceptrons."""
     angle_features: bool = True
     """Whether the model also sees the cosine and sine of each hinge that can turn without end."""
     image_waves: Count = 6
@@ -84,8 +84,7 @@ class WorldModel(nn.Module):
         else:
             pixels = _STATE_OF_AN_IMAGE * len(spaces.images) if settings.image_waves else spaces.pixel_size
             stochastic = settings.stochastic or min(max(spaces.vector_size + pixels, 8), 48)
-            layers = settings.coder_layers or (2 if spaces.images else 1)
-            coder = self.normaliser.layout, units, layers, settings.cnn_depth
+            coder = self.normaliser.layout, units, settings.coder_layers, settings.cnn_depth
             self.encoder = Encoder(*coder, embedding := 2 * stochastic)
             self.dynamics = RSSM(
                 settings.recurrent, stochastic, embedding, action_size, units, settings.layers, settings.cell

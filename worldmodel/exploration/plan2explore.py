@@ -17,7 +17,7 @@ from worldmodel.core.nn.compute import sharing_cores
 from worldmodel.core.nn.copies import hard_update, target_copy
 from worldmodel.core.nn.distributed import DistributedContext
 from worldmodel.core.nn.soap import optimisers_of
-from worldmodel.core.replay_buffer import ReplayBuffer
+from worldmodel.core.replay_buffer import NO_ROW, ReplayBuffer
 from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.exploration.base import ExplorationSpec, ExplorerModule
@@ -30,10 +30,8 @@ _WARM_UP = 100
 
 
 def learn_world_model(learner: ModelLearner, newest: EncodedBatch) -> Metrics:
-    """One update on `newest.batch`, which leaves the model's reading of that batch in `newest`."""
-    encoded, metrics = learner.learn_model(newest.batch)  # reconstruction, prediction, continuation, KL
-    metrics |= learner.learn_ensemble(encoded)  # one-step predictors of the next embedding
-    learner.update_average()
+    """One update on `newest.batch`, which leaves the model's reading of that batch in place of the last one's."""
+    encoded, metrics = learner.learn(newest.batch, newest.latent[-1])
     torch._foreach_copy_([newest.latent, newest.embedding], [encoded.latent, encoded.embedding])
     return metrics
 
@@ -63,7 +61,7 @@ class Plan2Explore(ExplorerModule):
         self._newest, self._previous = (
             EncodedBatch.zeros(model, config.train.length, config.train.batch) for _ in range(2)
         )
-        self._has_newest = False
+        self._has_newest, self._ends = False, torch.full((config.train.batch,), NO_ROW, device=device)
         # The optimiser's own may change only between the model's updates.
         self._learning_rate = torch.tensor(config.train.learning_rate, device=device)
         self.learners = SideBySide(self.jobs(), device, config.seed, dist.rank)
@@ -83,7 +81,8 @@ class Plan2Explore(ExplorerModule):
 
     def update(self) -> Metrics:
         """The whole method. On a GPU this is one CUDA graph."""
-        batch, newest = self.replay.sample(self.config.train.batch, self.config.train.length), self._newest
+        train, newest = self.config.train, self._newest
+        batch = self.replay.sample(train.batch, train.length, self._ends, self.learner.carried)
         self._wait_for_model()
         if not self._has_newest:
             torch._foreach_copy_(newest.tensors(), self.learner.encode(batch).tensors())
@@ -197,6 +196,6 @@ class Plan2Explore(ExplorerModule):
             self._totals[name] = self._totals.get(name, 0) + value
 
     def _in_transit(self) -> dict[str, Tensor]:
-        """What the lag adds to a checkpoint: the batch that the explorers have yet to see, and their model."""
-        encoded = {str(index): tensor for index, tensor in enumerate(self._newest.tensors())}
+        """What the lag adds to a checkpoint: the explorers' next batch and their model, and where that batch ends."""
+        encoded = {str(index): tensor for index, tensor in enumerate([*self._newest.tensors(), self._ends])}
         return prefixed("encoded", encoded) | prefixed("model", self.agent.model.state_dict())

@@ -57,6 +57,7 @@ _STEPS = [
             "model.coder_layers": 1,
             "model.image_waves": 0,
             "model.angle_features": True,
+            "train.carried": 0.0,
             "train.inverse_error_weights": True,
             "train.kl_scaling": True,
             "train.free_nats": 0.0,

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import filelock
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tasks.episodes import Episode
-from worldmodel.core.model_learner import Metrics
+from worldmodel.core.model_learner import Metrics, ModelLearner
 from worldmodel.core.nn.compute import compute_context
-from worldmodel.core.replay_buffer import ReplayBuffer
+from worldmodel.core.replay_buffer import NO_ROW, Batch, ReplayBuffer
 from worldmodel.core.residual_learner import learner_for
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.checkpoints import frozen_model, read_tensors, section, write_tensors
@@ -20,6 +21,31 @@ from worldmodel.runs.context import RunContext
 from worldmodel.runs.folder import RunFolder
 from worldmodel.training.phases import Phase, PhasedModule
 from worldmodel.training.signals import deferred_signals
+
+
+class ReplayFitter(nn.Module):
+    """Updates a model and its ensemble where no explorer learns beside them. It holds where its sequences ended."""
+
+    ends: Tensor
+    states: Tensor
+
+    def __init__(self, learner: ModelLearner) -> None:
+        super().__init__()
+        model, self._settings = learner.model, learner.settings
+        self._learn, self._carried = learner.learn, learner.carried
+        for name, zeros in (
+            ("ends", torch.full((self._settings.batch,), NO_ROW)),
+            ("states", torch.zeros(self._settings.batch, model.latent_size)),
+        ):
+            self.register_buffer(name, zeros.to(model.device), persistent=bool(self._carried))
+
+    def update(self, *replays: ReplayBuffer) -> Metrics:
+        """Each replay gives an equal share of the batch."""
+        shares = zip(replays, self.ends.tensor_split(len(replays)), strict=True)
+        parts = [replay.sample(len(ends), self._settings.length, ends, self._carried) for replay, ends in shares]
+        encoded, metrics = self._learn(Batch(*(torch.cat(each, 1) for each in zip(*parts, strict=True))), self.states)
+        self.states.copy_(encoded.latent[-1])
+        return metrics
 
 
 class OfflineModule(PhasedModule):
@@ -31,10 +57,8 @@ class OfflineModule(PhasedModule):
         episodes = folder.episodes().read(steps, without=["snapshots"])
         replay, actions = filled_replay(episodes, self.learner.model, config, folder)
         updates = max(int(actions / config.collect.actions_per_update), config.adapt.reward_updates)
-
-        def update() -> Metrics:
-            return self.learner.learn_offline(replay.sample(config.train.batch, config.train.length))
-
+        self.fitter = ReplayFitter(self.learner)
+        update = partial(self.fitter.update, replay)
         annealed = [self.learner.optimiser] if config.train.annealed_share else []
         self.phases = [Phase("Fitting a world model", updates, lambda: update, annealed, capturable=not replay.on_disk)]
 
