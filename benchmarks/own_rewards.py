@@ -1,4 +1,4 @@
-"""Six walker rewards unlike the built-in ones, written after the defaults were settled. Each pays 0 to 1 a step."""
+"""Rewards unlike the built-in ones, by which no default was chosen. Each pays 0 to 1 a step. Walker's come first."""
 
 from math import inf
 
@@ -41,3 +41,35 @@ def legs_up(physics):
     """Lie down, with both feet above 0.9 m."""
     feet = physics.named.data.xpos[["left_foot", "right_foot"], "z"].min()
     return wm.tolerance(physics.torso_height(), (0, 0.3), margin=0.3) * wm.tolerance(feet, (0.9, inf), margin=0.6)
+
+
+def hop_backwards(physics):
+    """Hopper: stand, and travel backwards at 1 m/s."""
+    return wm.tolerance(physics.height(), (0.6, 2)) * _at_least(-physics.speed(), 1)
+
+
+def squat(physics):
+    """Hopper: hold the torso upright, between 0.4 and 0.6 m above the foot."""
+    upright = max(physics.named.data.xmat["torso", "zz"], 0)
+    return upright * wm.tolerance(physics.height(), (0.4, 0.6), margin=0.2)
+
+
+def somersault(physics):
+    """Hopper: turn forwards at 5 rad/s."""
+    return _at_least(physics.named.data.qvel["rooty"].item(), 5)
+
+
+def turn(physics):
+    """Quadruped: stay upright, and turn left at 1.5 rad/s."""
+    return max(physics.torso_upright(), 0) * _at_least(physics.named.data.qvel["root"][5], 1.5)
+
+
+def sidestep(physics):
+    """Quadruped: stay upright, and travel to its left at 0.5 m/s."""
+    return max(physics.torso_upright(), 0) * _at_least(physics.torso_velocity()[1], 0.5)
+
+
+def crouch(physics):
+    """Quadruped: stay upright, with the torso below 0.35 m."""
+    height = physics.named.data.xpos["torso", "z"]
+    return max(physics.torso_upright(), 0) * wm.tolerance(height, (0, 0.35), margin=0.3)

@@ -155,8 +155,8 @@ def sheeprl(config, stopwatch, precision):
         "transition_model.hidden_size": units // 4,
         "representation_model.hidden_size": units // 4,
         "encoder.cnn_channels_multiplier": 6,  # which evens the counts with pictures
-        "encoder.mlp_layers": 1,
-        "observation_model.mlp_layers": 1,
+        "encoder.mlp_layers": config.model.coder_layers,
+        "observation_model.mlp_layers": config.model.coder_layers,
         "discount_model.mlp_layers": 1,
         "discount_model.dense_units": units // 4,
         "reward_model.bins": 15,  # its default of 255 would add a quarter to its weights, and slow it
