@@ -20,6 +20,8 @@ from worldmodel.core.world_model import WorldModel
 
 _SMOOTH_WORLD_NOISE = 0.2
 """The model's noise is mostly its own blur. A policy learns to let that shake it out of poses, and then gets stuck."""
+_LASTING_MISS = 0.3
+"""This share of one miss is added to every step of a rollout. The model's real errors last too, and do not cancel."""
 _TEMPERATURE_RATE, _NEVER, _GOING_ON = 0.03, 1e30, 0.75
 _LOG_TEMPERATURES = math.log(1e-5), math.log(1.0)
 
@@ -109,6 +111,8 @@ class LatentPolicy(Planner):
     log_temperature: Tensor
     rests_above: Tensor
     """[M], the reward at unit scale above which `rest` applies. Whoever trains the policy sets it."""
+    misses: Tensor | None = None
+    """[K, Z], further noise that imagined steps draw from. Whoever trains the policy may set it."""
     critics: nn.ModuleList
     critic_optimiser: Soap
 
@@ -163,6 +167,9 @@ class LatentPolicy(Planner):
         shape = (horizon or self.settings.horizon, *starts.shape[:-1])
         action_noise = torch.randn(*shape, self.action_size, device=starts.device)
         state_noise = self._noise * torch.randn(*shape, self._noise_size, device=starts.device)
+        if self.misses is not None:
+            drawn = self.misses[torch.randint(len(self.misses), (1 + shape[0], *shape[1:]), device=starts.device)]
+            state_noise += drawn[1:] + _LASTING_MISS * drawn[0]
         contexts = [] if context is None else [context.expand(len(action_noise), *context.shape)]
         steps = scan(self._imagine_step, starts.detach(), action_noise, state_noise, *contexts)
         next_latent, latent, action, *rest = (each.transpose(0, 1).contiguous() for each in steps)

@@ -18,7 +18,7 @@ from worldmodel.core.world_model import WorldModel
 _SLOW_CRITIC_RATE = 0.1
 _SHORTENING, _FEWER_STARTS = 3, 2 / 3
 """Rollouts are shorter and fewer than where imagination is trusted, which leaves time for the real transitions."""
-_IMAGINED_SHARE = 0.7
+_IMAGINED_SHARE = 0.5
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
 
 

@@ -112,6 +112,7 @@ _AS_PUBLISHED = {
     "adapt": {
         "actor": _PUBLISHED_ACTOR | {"noise": 1, "carried": 0, "rest": 0},
         "rewarded_starts": 0,
+        "misses": 0,
         "values": "imagined",
     },
 }

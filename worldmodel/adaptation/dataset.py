@@ -83,6 +83,10 @@ class LatentDataset(NamedTuple):
         """The latent states [..., F] of `rows` [...], in float32."""
         return self.latent[rows].float()
 
+    def spread_rows(self, count: int) -> Tensor:
+        """So many rows, evenly from the first to the last."""
+        return torch.linspace(0, len(self.latent) - 1, count, dtype=torch.float64, device=self.latent.device).long()
+
     def offsets(self, may_end: Sequence[bool]) -> Tensor:
         """What terminating is worth for ever, [M, 1]: nothing, or for a reward that may not gain by it, the worst seen.
 

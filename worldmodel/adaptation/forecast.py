@@ -8,12 +8,12 @@ from torch import Tensor
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.adaptation.task_policy import TaskPolicy
-from worldmodel.adaptation.trust import Trust
+from worldmodel.adaptation.trust import Trust, real_misses
 from worldmodel.core.world_model import WorldModel
 
 ROLLOUTS = 32
 _LONGEST_ROLLOUT = 1000
-_FEW_ACTIONS, _SURPRISES = 50, 4096
+_FEW_ACTIONS = 50
 _LEAST_DOUBT, _MOST_DOUBT = 0.2, 0.4
 """The interval's half-width, as a share of what the policy is expected to gain over the lowest reward."""
 _FAR_BEYOND = 0.3
@@ -81,7 +81,7 @@ def forecast(
         floor, ceiling = imagined.bounds
         margin = abs(second - expected) + (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * (expected - floor)
         least, most = max(expected - margin, floor), min(expected + margin, ceiling)
-        if expected - best > _FAR_BEYOND * (ceiling - floor) and trust.values == "real":
+        if expected - best > _FAR_BEYOND * (ceiling - floor) and not trust.precise:
             warning = warning or _BEYOND_THE_DATA
     return Forecast(
         expected_return=expected,
@@ -113,12 +113,12 @@ def _imagine_episodes(
     model: WorldModel, task: TaskPolicy, dataset: LatentDataset, latent: Tensor, length: int
 ) -> _Imagined:
     """Past the longest rollout, its last step is carried on."""
-    surprises, terminates, head = _real_surprises(model, dataset), bool(dataset.terminal.any()), task.reward
+    misses, terminates, head = real_misses(model, dataset), bool(dataset.terminal.any()), task.reward
     alive, steps = latent.new_ones(len(latent)), []
     context = task.context(dataset.goals.draw(len(latent)) if dataset.goals else None)
     for _ in range(min(length, _LONGEST_ROLLOUT)):
         before, action = latent, task.policy.act(latent, latent, False, context=context)[0]
-        noise = surprises[torch.randint(len(surprises), (len(latent),), device=latent.device)]
+        noise = misses[torch.randint(len(misses), (len(latent),), device=latent.device)]
         latent = model.dynamics.imagine_step(latent, action, noise)
         # Where nothing terminates, the head's small doubts would add up over a long episode.
         ending = 1 - model.continues(latent) if terminates else torch.zeros_like(alive)
@@ -141,11 +141,6 @@ def _range_of_rewards(dataset: LatentDataset, ending: Tensor) -> tuple[Tensor, T
     going, last = (torch.stack((rewards[:, rows] if rows.any() else rewards).aminmax()) for rows in (~ends, ends))
     low, high = torch.lerp(going[:, None, None], last[:, None, None], ending.double())
     return low, high
-
-
-def _real_surprises(model: WorldModel, dataset: LatentDataset) -> Tensor:
-    """The noise [N, Z] that would have made the model imagine real states. Its own would be wider than the world's."""
-    return model.dynamics.noise_of(dataset.states(torch.randint(len(dataset.latent), (_SURPRISES,))))
 
 
 def _warning(low: float, high: float, rewarded: int, ending_counts: bool) -> str | None:

@@ -12,6 +12,7 @@ from planners.reward_head import Constraint, RewardHead
 from planners.reward_streams import Avoidance, RewardStream, TaskReward
 from worldmodel.adaptation.dataset import LatentDataset, sample_indices
 from worldmodel.adaptation.rest import STARTS, resting_level
+from worldmodel.adaptation.trust import real_misses
 from worldmodel.core.model_learner import Metrics
 from worldmodel.core.world_model import WorldModel
 from worldmodel.runs.config import AdaptSettings
@@ -122,6 +123,8 @@ class TaskPolicy(nn.Module):
         def prepare() -> Update:
             dataset, weights = data()
             cumulative = weights.cumsum(1)
+            if self.settings.misses and not self._model[0].observes_state:
+                self.policy.misses = self.settings.misses * real_misses(self._model[0], dataset)
             if self.settings.actor.rest and self.policy.actor.actions.continuous:
                 self.policy.rests_above.copy_(self._resting_level(dataset))
 

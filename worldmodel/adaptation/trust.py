@@ -3,12 +3,13 @@
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from worldmodel.adaptation.dataset import LatentDataset
 from worldmodel.core.world_model import WorldModel
 
 _PRECISE, _MOSTLY_PRECISE, _IN_CONTROL = 0.06, 0.045, 1.7
-_STEPS, _ROLLOUTS, _VALUES_AT_ONCE = 8, 2048, 8_000_000
+_STEPS, _ROLLOUTS, _MISSES, _VALUES_AT_ONCE = 8, 2048, 16_384, 8_000_000
 _CONSTANT = 0.01
 """An observed value with less than this share of the mean variance is left out of `control`."""
 
@@ -37,11 +38,17 @@ class Trust(NamedTuple):
 
 
 @torch.no_grad()
+def real_misses(model: WorldModel, dataset: LatentDataset) -> Tensor:
+    """The noise [K, Z] that would have made the model imagine real states. Its own would be wider than the world's."""
+    return model.dynamics.noise_of(dataset.states(dataset.spread_rows(_MISSES)))
+
+
+@torch.no_grad()
 def trust_in(model: WorldModel, dataset: LatentDataset) -> Trust:
     """The figures are ratios of mean squares, of decoded observations."""
     count = min(_ROLLOUTS, max(_VALUES_AT_ONCE // model.spaces.observation_size, 64))
     last, decode, imagine = len(dataset.latent) - 1, model.decoder, model.dynamics.imagine_step
-    starts = torch.linspace(0, last, count, dtype=torch.float64, device=model.device).long()
+    starts = dataset.spread_rows(count)
     latent = first = dataset.states(starts)
     errors, medians = [], []
     for step in range(1, _STEPS + 1):

@@ -30,7 +30,7 @@ _FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions
 MIXED_INTO_ACTIONS = ("collect.longest_hold", "collect.slowest_servo")
 _OF_AN_RSSM = (
     *("model.cell", "model.recurrent", "model.stochastic", "model.coder_layers"),
-    *("train.carried", "train.inverse_error_weights", "train.kl_scaling"),
+    *("train.carried", "train.inverse_error_weights", "train.kl_scaling", "adapt.misses"),
     *("train.reconstruction_weight", "train.prediction_weight", "train.representation_weight", "train.free_nats"),
 )
 _OF_A_BONUS = ("bonus_weight", "dqn.bonus_discount", "tabular.count_scale")

@@ -67,6 +67,8 @@ class AdaptSettings:
     """Which transitions the critics learn from. `auto` is imagined ones where the model predicts well enough."""
     rewarded_starts: Fraction = 0.25
     """The share of imagined starts that is drawn in proportion to reward."""
+    misses: Weight = 1.0
+    """How strongly imagined steps are shaken by what an RSSM missed in real ones, so that a policy learns to cope."""
     actor: ActorSettings = ActorSettings(
         starts=96, horizon=12, carried=0.35, discount=0.985, entropy=-1.1, noise=None, rest=0.2
     )

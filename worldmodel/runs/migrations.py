@@ -65,6 +65,7 @@ _STEPS = [
             "train.annealed_share": 0.0,
             **{f"{section}.optimiser": "soap" for section in ("train", "actor", "adapt.actor")},
             "adapt.values": "auto",
+            "adapt.misses": 1.0,
             **{f"actor.{name}": value for name, value in _ACTOR_OF_FORMAT_1.items()},
             **{f"adapt.actor.{name}": value for name, value in _TASK_ACTOR_OF_FORMAT_2.items()},
             **{
@@ -76,7 +77,7 @@ _STEPS = [
             **{f"objectives.{name}.weight": 1.0 for name in _OBJECTIVES_OF_FORMAT_1},
             **{f"objectives.{name}.discount": None for name in _OBJECTIVES_OF_FORMAT_1},
         },
-        trained_with={"adapt.values": "imagined"}
+        trained_with={"adapt.values": "imagined", "adapt.misses": 0.0}
         | {f"adapt.actor.{name}": x for name, x in _ACTOR_OF_FORMAT_1.items()},
         record={"fingerprint": None, "ending": "goal", "tuned": None, "preview": False, "shape": {}}
         | {"goals": None, "avoid": None},
