@@ -44,6 +44,16 @@ def test_each_stream_has_its_own_critic_and_discount():
     assert returns[:, 0, 0, 0].tolist() == pytest.approx([1 - 0.5**4, 1 - 0.9**4])
 
 
+def test_each_imagined_step_draws_a_miss_and_a_part_of_another_lasts_for_the_rollout():
+    """With misses of 0 and 1, a rollout's noise is 0 or 1 throughout, or else 0.3 or 1.3."""
+    module = exploration(**{"actor.noise": 0, "actor.horizon": 20})
+    policy = module.explorer.planner
+    policy.misses = torch.tensor([[0.0] * 8, [1.0] * 8])
+    imagined = policy.imagine(torch.randn(1, 30, 40)).transitions.next_state[0]
+    noise = module.agent.model.dynamics.noise_of(imagined).transpose(0, 1)
+    assert {tuple(sorted({round(each, 2) for each in row.flatten().tolist()})) for row in noise} == {(0, 1), (0.3, 1.3)}
+
+
 @pytest.mark.parametrize(
     "explorer", ["pseudo-count", "icm", "prediction-error", "reachability", "learning-progress", "count"]
 )

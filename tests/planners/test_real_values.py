@@ -10,6 +10,7 @@ from planners.latent_policy import ActorSettings
 from planners.real_values import RealSteps, RealValueActorCritic, two_step_return
 from tests.environments import Slider
 from tests.learners import exploration
+from worldmodel.adaptation import trust
 from worldmodel.adaptation.dataset import encode
 from worldmodel.adaptation.trust import Trust, trust_in
 from worldmodel.runs.config import Config
@@ -61,6 +62,14 @@ def test_a_model_is_trusted_only_while_it_predicts(slider):
     assert right.typical_error < 0.045 < wrong.typical_error
     assert (right.values, wrong.values, Trust(0.2, 1, 0.1).values) == ("imagined", "real", "real")
     assert {each.values for each in (Trust(0.3, 3, 0.3), Trust(0.05, 0, 0.05), Trust(0.2, 0, 0.01))} == {"imagined"}
+
+
+def test_with_its_real_misses_the_model_imagines_what_happened(slider, monkeypatch):
+    monkeypatch.setattr(trust, "_MISSES", len(episode := next(slider.episodes())))
+    dataset = encode(slider.model, [episode], [np.zeros((len(episode), 1))])
+    states, misses = dataset.latent.float(), trust.real_misses(slider.model, dataset)
+    imagined = slider.model.dynamics.imagine_step(states[:-1], dataset.action[1:], misses[1:])
+    torch.testing.assert_close(imagined, states[1:], atol=3e-3, rtol=0)
 
 
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):
