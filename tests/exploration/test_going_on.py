@@ -54,9 +54,9 @@ def test_toward_steers_the_explorer_and_nothing_that_follows_is_called_zero_shot
     def mean_position(run):
         return np.mean([each.observations[-1, 0] for each in list(run.episodes())[-24:]])
 
-    explore = partial(wm.explore, Slider, start_from=slider, steps=1600, explorer="disagreement", toward_weight=10)
+    explore = partial(wm.explore, Slider, start_from=slider, steps=2400, explorer="disagreement", toward_weight=10)
     left, to_right = (explore(out=tmp_path / str(s), toward=lambda _, __, x, s=s: 500 + s * x[0]) for s in (-1, 1))
-    assert mean_position(left) < -0.5 < 0.5 < mean_position(to_right)
+    assert mean_position(left) < -0.8 < 0.8 < mean_position(to_right)
     episode = list(left.episodes())[-1]
     assert episode.rewards == pytest.approx(episode.observations[1:, 0])  # the environment's own is still recorded
     later = wm.explore(Slider, out=tmp_path / "later", start_from=left, steps=40)

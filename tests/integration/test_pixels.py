@@ -23,7 +23,7 @@ UNSET = {name: value for name, value in os.environ.items() if name not in ("MUJO
 
 
 def test_images_are_learned_from(tmp_path):
-    settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 150}}
+    settings = {"collect": {"envs": 8, "actions_per_update": 8}, "adapt": {"updates": 150, "reward_updates": 400}}
     run = wm.explore(Dot, out=tmp_path / "run", preset="tiny", steps=5600, explorer="random", **settings)
     policy = run.adapt("env")
     assert policy.evaluate().mean > 20 > 8 > policy.random_baseline().mean
