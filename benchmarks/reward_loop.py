@@ -1,11 +1,11 @@
 """How long a second reward takes on an explored walker run, and what the quick ways to it earn.
 
     git worktree add ../release COMMIT
-    python benchmarks/reward_loop.py times runs/walker --against ../release
+    python benchmarks/reward_loop.py times runs/walker --against ../release runs/walker-of-release
     python benchmarks/reward_loop.py returns runs/walker
 
-It works on a copy of the run. Each side is timed in a process, after a first reward that is not timed. To be opened by
-both checkouts, the run must have been explored by the older one.
+It works on a copy of the run. Each side is timed in a process, after a first reward that is not timed. A run keeps the
+settings that it was explored with, so each checkout adapts a run of its own, of as many steps.
 """
 
 import argparse
@@ -86,14 +86,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=("times", "returns", "full"))
     parser.add_argument("run", type=Path)
-    parser.add_argument("--against", type=Path, help="another checkout, whose full adaptation is timed too")
+    parser.add_argument("--against", nargs=2, type=Path, help="another checkout and its run, to time in full too")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(arguments.run, Path(folder, "run"))
         results = globals()[arguments.measure](wm.load(copy))
     if arguments.against:
-        command = [sys.executable, __file__, "full", arguments.run]
-        variables = os.environ | {"PYTHONPATH": str(arguments.against.resolve())}
+        checkout, its_run = arguments.against
+        command = [sys.executable, __file__, "full", its_run]
+        variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
         results["full, other checkout"] = json.loads(subprocess.check_output(command, env=variables))["full"]
     if arguments.measure != "full":
         from provenance import provenance  # it reads modules that the other checkout may lack
