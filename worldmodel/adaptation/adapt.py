@@ -47,6 +47,8 @@ from worldmodel.training.signals import Interrupted, deferred_signals
 from worldmodel.training.trainer import Hooks
 
 ENDINGS = ("failure", "goal")
+_LEAST_WIDTH = 4
+"""Fewer rewards get the threads of so many: the products that span whole rollouts repay a second one."""
 
 
 class AdaptRequest(NamedTuple):
@@ -107,8 +109,7 @@ class Adaptation:
                 say("start_from had a very different reward, so this is a preview. Leave it out for a full policy.")
                 self._config = config = request.afresh.override({"adapt.sample": config.adapt.sample})
                 self._request = request = request._replace(config=config, origin=None, preview=True)
-            actor = config.adapt.actor  # some of its products span one step, and others all of a rollout
-            product_size = actor.product_size(len(self._rewards)) * max(actor.horizon // 3, 1)
+            product_size = config.adapt.actor.product_size(max(len(self._rewards), _LEAST_WIDTH))
             stack.enter_context(compute_context(config.compute, config.seed, product_size))
             self._interruption = stack.enter_context(deferred_signals())
             trust = trust_in(self._model, dataset)
