@@ -95,7 +95,7 @@ def table(rows, tasks, means, paper):
 def forecast_figure(rows):
     rows = [row for row in rows if (row["explorer"], row["planner"], row["shots"]) == COLUMNS["Actor"]]
     names = ("mean", "forecast", "forecast_low", "forecast_high", "warned")
-    real, expected, low, high, warned = np.array([[float(row[name]) for name in names] for row in rows]).T
+    real, expected, low, high, warned = np.array([[float(row[name] or "nan") for name in names] for row in rows]).T
     figure, axes = plt.subplots(figsize=(4.6, 4.4), layout="constrained")
     axes.axline((0, 0), slope=1, color="0.8", zorder=0)
     for values, marker in (("imagined", "o"), ("real", "s")):
@@ -109,8 +109,9 @@ def forecast_figure(rows):
     return (
         f"Over the table's {len(rows)} actors, the forecast is off by **{np.abs(expected - real).mean():.0f}** on "
         f"average, with a rank correlation of **{stats.spearmanr(expected, real).statistic:.2f}**.\n"
-        f"Its interval holds {((low <= real) & (real <= high)).sum()} of the returns. Forecasts that are over 300 too "
-        f"high: {too_high.sum()}, of which {warned[too_high].sum():.0f} came with a warning. Warnings in all: "
+        f"Its interval holds {((low <= real) & (real <= high)).sum()} of the {np.isfinite(low).sum()} returns whose "
+        f"rows record it. Forecasts that are over 300 too high: {too_high.sum()}, of which "
+        f"{warned[too_high].sum():.0f} came with a warning. Warnings in all: "
         f"{warned.sum():.0f}.\n\n![Forecast against real return](forecast.png)"
     )
 
