@@ -65,7 +65,10 @@ def times(run):
 
 
 def returns(run):
-    """The full policies are trained as one batch, unless the run has them already."""
+    """The full policies are trained as one batch, unless the run has them already.
+
+    A preview counts for at most its full policy, so that a full one that failed cannot raise their share.
+    """
 
     def earned(policy):
         return round(policy.evaluate().mean, 1)
@@ -78,7 +81,7 @@ def returns(run):
         rows[new.__name__]["start_from"] = earned(run.adapt(new, start_from=old.__name__))
     for each in REWARDS:
         rows[each.__name__]["preview"] = earned(run.adapt(each, preset="preview"))
-    share = statistics.fmean(row["preview"] / row["full"] for row in rows.values() if "preview" in row)
+    share = statistics.fmean(min(row["preview"] / row["full"], 1) for row in rows.values() if "preview" in row)
     return {"returns": rows, "preview over full": round(share, 3)}
 
 

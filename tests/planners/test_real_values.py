@@ -12,6 +12,7 @@ from tests.environments import Slider
 from tests.learners import exploration
 from worldmodel.adaptation import trust
 from worldmodel.adaptation.dataset import encode
+from worldmodel.adaptation.forecast import forecast
 from worldmodel.adaptation.trust import Trust, trust_in
 from worldmodel.runs.config import Config
 
@@ -70,6 +71,19 @@ def test_with_its_real_misses_the_model_imagines_what_happened(slider, monkeypat
     states, misses = dataset.latent.float(), trust.real_misses(slider.model, dataset)
     imagined = slider.model.dynamics.imagine_step(states[:-1], dataset.action[1:], misses[1:])
     torch.testing.assert_close(imagined, states[1:], atol=3e-3, rtol=0)
+
+
+def test_a_forecast_far_above_the_data_has_a_warning_unless_the_model_is_precise(slider):
+    """Even where the values are imagined: a walker has been forecast 969 so, and earned 53."""
+    task, episodes = slider.adapt("env")._task, list(slider.episodes())
+    whole = encode(slider.model, episodes, [each.rewards[:, None] for each in episodes])
+    short = whole._replace(episode=torch.arange(len(whole.latent)))  # so no episode has earned more than 2
+
+    def warning(dataset, error):
+        return forecast(slider.model, task, dataset, whole.starts, 20, None, Trust(error, 3, error)).warning
+
+    assert "far above" in warning(short, 0.3)
+    assert warning(short, 0.01) is warning(whole, 0.3) is None
 
 
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):

@@ -81,7 +81,7 @@ def forecast(
         floor, ceiling = imagined.bounds
         margin = abs(second - expected) + (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * (expected - floor)
         least, most = max(expected - margin, floor), min(expected + margin, ceiling)
-        if expected - best > _FAR_BEYOND * (ceiling - floor) and trust.values == "real":
+        if expected - best > _FAR_BEYOND * (ceiling - floor) and not trust.precise:
             warning = warning or _BEYOND_THE_DATA
     return Forecast(
         expected_return=expected,
