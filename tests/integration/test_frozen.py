@@ -1,4 +1,4 @@
-"""Runs that earlier releases wrote, beside the values that those releases gave. They are never made again."""
+"""Runs of each format, beside the values that the code which wrote them gave. They are never made again."""
 
 import json
 import shutil
