@@ -39,6 +39,8 @@ class RealValueActorCritic(LatentPolicy):
     They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
     which a scalar reward is slow to teach, while its errors never enter their targets.
     Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
+    The second real action then counts only where it did better than the actor would have, so that an explorer's
+    stumbles do not lower the values.
     A `constraint` has an output of its own in each critic.
     `pessimism` moves the targets from the critics' mean to the lower one.
     With `non_episodic`, what follows a termination is worth the average value.
@@ -104,14 +106,20 @@ class RealValueActorCritic(LatentPolicy):
     def _action_noise(self, like: Tensor) -> Tensor:
         return torch.randn(*like.shape, self.action_size, device=like.device)
 
+    def _return(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
+        """Of the real steps that count, and of the actor from there on."""
+        last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
+        value = self._cautious_value(self._afterstate(last, self.actor.sample(last, noise, context).action), context)
+        ending = value.mean(-1, keepdim=True) * self._non_episodic
+        return two_step_return(steps, value, ending, self.settings.discount)
+
     @compiled
     def _critic_loss(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
         with torch.no_grad():
-            last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
-            action = self.actor.sample(last, noise, context).action
-            value = self._cautious_value(self._afterstate(last, action), context)
-            ending = value.mean(-1, keepdim=True) * self._non_episodic
-            target = two_step_return(steps, value, ending, self.settings.discount)
+            target = self._return(steps, noise, context)
+            if self.reward is not None:
+                own = self._return(steps._replace(joined=torch.zeros_like(steps.joined)), noise, context)
+                target = torch.where(self._total(own) > self._total(target), own, target)
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
         return (values - target).square().sum((0, 1)).mean(1)
 
