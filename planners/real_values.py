@@ -20,6 +20,8 @@ _SHORTENING, _FEWER_STARTS = 3, 2 / 3
 """Rollouts are shorter and fewer than where imagination is trusted, which leaves time for the real transitions."""
 _IMAGINED_SHARE = 0.5
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
+_FORGIVEN = 0.5
+"""With none, an explorer's stumbles make keeping balance look hopeless. With all, untried actions are overrated."""
 
 
 class RealSteps(NamedTuple):
@@ -39,8 +41,7 @@ class RealValueActorCritic(LatentPolicy):
     They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
     which a scalar reward is slow to teach, while its errors never enter their targets.
     Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
-    The second real action then counts only where it did better than the actor would have, so that an explorer's
-    stumbles do not lower the values.
+    Where the second real action did worse than the actor would have, part of that loss is then forgiven.
     A `constraint` has an output of its own in each critic.
     `pessimism` moves the targets from the critics' mean to the lower one.
     With `non_episodic`, what follows a termination is worth the average value.
@@ -119,7 +120,7 @@ class RealValueActorCritic(LatentPolicy):
             target = self._return(steps, noise, context)
             if self.reward is not None:
                 own = self._return(steps._replace(joined=torch.zeros_like(steps.joined)), noise, context)
-                target = torch.where(self._total(own) > self._total(target), own, target)
+                target = target.lerp(own, _FORGIVEN * (self._total(own) > self._total(target)))
         values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
         return (values - target).square().sum((0, 1)).mean(1)
 
