@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 import worldmodel as wm
 from planners.latent_policy import ActorSettings
 from planners.real_values import RealSteps, RealValueActorCritic, two_step_return
+from planners.reward_head import RewardHead
 from tests.environments import Slider
 from tests.learners import exploration
 from worldmodel.adaptation import trust
@@ -26,6 +27,21 @@ def test_the_two_step_return_by_hand():
     steps = RealSteps(None, rewards, terminal, torch.tensor([[True, False, True, False]]))
     returns = two_step_return(steps, torch.full((1, 4), 8.0), torch.ones(1, 1), 0.5)
     assert returns.tolist() == [[1 + (2 + 4) / 2, 1 + 4, 1 + (2 + 0.5) / 2, 1 + 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("for_a_task", "second_reward", "target"), [(True, 4, 2), (True, -8, 0), (False, 4, 2), (False, -8, -1)]
+)
+def test_a_tasks_values_forgive_half_of_an_explorers_stumble(for_a_task, second_reward, target):
+    """With γ = ½, a first reward of 2 and all values at 0, the actor's own return is 1."""
+    model = exploration().agent.model
+    head = RewardHead(model, 8) if for_a_task else None
+    policy = RealValueActorCritic(model, head, ActorSettings(units=8, discount=0.5))
+    for weight in [*policy.critics.parameters(), *policy.slow_critics.parameters()]:
+        weight.detach().zero_()
+    rewards = torch.tensor([2.0, second_reward]).view(1, 1, 2, 1)
+    steps = RealSteps(torch.randn(1, 2, 1, model.latent_size), rewards, torch.zeros(1, 2, 1), torch.ones(1, 1) > 0)
+    assert policy.fit_values(steps)["critic/loss"].item() == 2 * target**2
 
 
 @pytest.mark.parametrize("actions", [Box(-1, 1, (2,)), Discrete(2)])
