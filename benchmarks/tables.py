@@ -92,6 +92,19 @@ def table(rows, tasks, means, paper):
     return markdown(["Task", *columns, *(PUBLISHED if paper else [])], lines)
 
 
+def planners(rows):
+    """Only policies that both planners were evaluated with are compared."""
+    scores = defaultdict(dict)
+    for row in rows:
+        if (row["explorer"], row["shots"]) == (DEFAULT, "0"):
+            scores[row["domain"], row["task"], row["seed"]][row["planner"]] = float(row["mean"])
+    gains = np.array([each["mpc"] - each["actor"] for each in scores.values() if len(each) == 2])
+    return (
+        f"Over the {len(gains)} policies that have both, MPC changes the return by {gains.mean():+.0f} on average, "
+        f"with a standard error of {stats.sem(gains):.0f}, and by {gains.min():+.0f} to {gains.max():+.0f}."
+    )
+
+
 def forecast_figure(rows):
     rows = [row for row in rows if (row["explorer"], row["planner"], row["shots"]) == COLUMNS["Actor"]]
     names = ("mean", "forecast", "forecast_low", "forecast_high", "warned")
@@ -120,10 +133,12 @@ def main():
     released = [row | {"explorer": f"{row['explorer']} 0.1.0"} for row in read_rows(RELEASED)]
     rows = [row for row in read_rows() + released if int(row["steps"]) == BUDGET]
     others = sorted({(row["domain"], row["task"]) for row in rows} - set(BENCHMARK))
+    suite = [row for row in rows if (row["domain"], row["task"]) in BENCHMARK]
     sections = {
         "suite": table(rows, BENCHMARK, {"Mean of the fifteen": FIFTEEN, "Mean of the twenty": TWENTY}, published()),
         "own": table(rows, others, {"Mean": others}, {}),
-        "forecast": forecast_figure([row for row in rows if (row["domain"], row["task"]) in BENCHMARK]),
+        "planners": planners(suite),
+        "forecast": forecast_figure(suite),
     }
     fill(DOCS / "results.md", sections)
 
