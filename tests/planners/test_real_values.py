@@ -93,13 +93,18 @@ def test_a_forecast_far_above_the_data_has_a_warning_unless_the_model_is_precise
     """Even where the values are imagined: a walker has been forecast 969 so, and earned 53."""
     task, episodes = slider.adapt("env")._task, list(slider.episodes())
     whole = encode(slider.model, episodes, [each.rewards[:, None] for each in episodes])
-    short = whole._replace(episode=torch.arange(len(whole.latent)))  # so no episode has earned more than 2
+    span = 20 * (whole.rewards.max() - whole.rewards.min())
 
-    def warning(dataset, error):
-        return forecast(slider.model, task, dataset, whole.starts, 20, None, Trust(error, 3, error)).warning
+    def outlook(dataset, error):
+        return forecast(slider.model, task, dataset, whole.starts, 20, None, Trust(error, 3, error))
 
-    assert "far above" in warning(short, 0.3)
-    assert warning(short, 0.01) is warning(whole, 0.3) is None
+    def warning(shortfall, error):
+        """The first actions are made one episode, which earns that share of the range less than the forecast."""
+        later = whole.rewards[0].cumsum(0) > outlook(whole, error).expected_return - shortfall * span
+        return outlook(whole._replace(episode=later.cumsum(0)), error).warning
+
+    assert "far above" in warning(0.2, error=0.3)
+    assert warning(0.2, error=0.01) is warning(0.08, error=0.3) is None
 
 
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):

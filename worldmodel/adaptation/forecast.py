@@ -17,6 +17,7 @@ _FEW_ACTIONS = 50
 _LEAST_DOUBT, _MOST_DOUBT = 0.2, 0.4
 """The interval's half-width, as a share of what the policy is expected to gain over the lowest reward."""
 _FAR_BEYOND = 0.15
+"""How far above the best explored episode a forecast gets a warning, as a share of the range of returns."""
 _BEYOND_THE_DATA = (
     "The forecast lies far above any explored episode, and the model is not precise, so it may be much too high. "
     "Evaluate the policy before you rely on it."
