@@ -22,6 +22,10 @@ _IMAGINED_SHARE = 0.5
 """The weight of imagined returns in the actor's objective. The rest is on the critics' value of its first action."""
 _FORGIVEN = 0.5
 """With none, an explorer's stumbles make keeping balance look hopeless. With all, untried actions are overrated."""
+_CONSERVATISM = 0.003
+"""The weight of a loss that lowers the value of the actor's action, and raises that of the one really taken."""
+_IMPATIENCE = 4
+"""Imagined rewards count this many times. Else the actor holds a pose that the critics overrate, and earns nothing."""
 
 
 class RealSteps(NamedTuple):
@@ -41,7 +45,8 @@ class RealValueActorCritic(LatentPolicy):
     They read the model's afterstate of s and a, not the two themselves. So the model tells them what an action does,
     which a scalar reward is slow to teach, while its errors never enter their targets.
     Given a `reward`, the actor also learns through short imagined rollouts, which the critics close.
-    Where the second real action did worse than the actor would have, part of that loss is then forgiven.
+    Where the second real action did worse than the actor would have, part of that loss is then forgiven,
+    and actions that the data lacks are marked down.
     A `constraint` has an output of its own in each critic.
     `pessimism` moves the targets from the critics' mean to the lower one.
     With `non_episodic`, what follows a termination is worth the average value.
@@ -107,22 +112,30 @@ class RealValueActorCritic(LatentPolicy):
     def _action_noise(self, like: Tensor) -> Tensor:
         return torch.randn(*like.shape, self.action_size, device=like.device)
 
-    def _return(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
-        """Of the real steps that count, and of the actor from there on."""
-        last = torch.where(steps.joined.unsqueeze(-1), steps.latent[:, 1], steps.latent[:, 0])
-        value = self._cautious_value(self._afterstate(last, self.actor.sample(last, noise, context).action), context)
+    def _sampled_afterstate(self, latent: Tensor, noise: Tensor, context: Tensor | None) -> Tensor:
+        return self._afterstate(latent, self.actor.sample(latent, noise, context).action)
+
+    def _return(self, steps: RealSteps, afterstate: Tensor, context: Tensor | None) -> Tensor:
+        """Of the real steps that count, and of the actor from there on, whose first action leads to `afterstate`."""
+        value = self._cautious_value(afterstate, context)
         ending = value.mean(-1, keepdim=True) * self._non_episodic
         return two_step_return(steps, value, ending, self.settings.discount)
 
     @compiled
     def _critic_loss(self, steps: RealSteps, noise: Tensor, context: Tensor | None) -> Tensor:
+        first, second = steps.latent.unbind(1)
         with torch.no_grad():
-            target = self._return(steps, noise, context)
+            last = torch.where(steps.joined.unsqueeze(-1), second, first)
+            target = self._return(steps, self._sampled_afterstate(last, noise, context), context)
             if self.reward is not None:
-                own = self._return(steps._replace(joined=torch.zeros_like(steps.joined)), noise, context)
+                chosen = self._sampled_afterstate(first, noise, context)
+                own = self._return(steps._replace(joined=torch.zeros_like(steps.joined)), chosen, context)
                 target = target.lerp(own, _FORGIVEN * (self._total(own) > self._total(target)))
-        values = _values(self.critics, self._afterstate_of(steps.latent[:, 0]), context)
-        return (values - target).square().sum((0, 1)).mean(1)
+        loss = (_values(self.critics, self._afterstate_of(first), context) - target).square()
+        if self.reward is not None:
+            lead = _values(self.critics, chosen, context) - _values(self.critics, self._afterstate_of(second), context)
+            loss = loss + _CONSERVATISM * steps.joined * lead
+        return loss.sum((0, 1)).mean(1)
 
     @compiled
     def _first_action_gain(
@@ -142,7 +155,7 @@ class RealValueActorCritic(LatentPolicy):
         (states, _, after), context, discount = rollouts.transitions, rollouts.context, self.settings.discount
         value = self._total(self._cautious_value(self._afterstate_of(after[:, 1:]), context))
         rewards = torch.stack([head(after[:, :-1], context) for head in (self.reward, self.constraint) if head])
-        reward, continues = (1 - discount) * self._total(rewards), self._continues(after[:, :-1])
+        reward, continues = _IMPATIENCE * (1 - discount) * self._total(rewards), self._continues(after[:, :-1])
         returns = lambda_returns(reward, value, discount * continues, self.settings.td_lambda**_SHORTENING)[:, 0]
         first_context = None if context is None else context[:, 0]
         gain = self._with_score_function(returns, rollouts.log_prob[:, 0], states[:, 0], first_context)
