@@ -44,6 +44,21 @@ def test_a_tasks_values_forgive_half_of_an_explorers_stumble(for_a_task, second_
     assert policy.fit_values(steps)["critic/loss"].item() == 2 * target**2
 
 
+@pytest.mark.parametrize("for_a_task", [True, False])
+def test_a_tasks_values_mark_down_actions_that_the_data_lacks(for_a_task):
+    """Nothing is ever paid, and the data holds one extreme action. An explorer must stay free to try the others."""
+    model = exploration(action_space=Box(-1, 1, (2,))).agent.model
+    head = RewardHead(model, 8) if for_a_task else None
+    policy = RealValueActorCritic(model, head, ActorSettings(units=32, discount=0.5))
+    action, nothing = torch.ones(64, 2), torch.zeros(1, 2, 64)
+    first = model.dynamics.imagine_step(0.1 * torch.randn(64, model.latent_size), action)
+    latent = torch.stack([first, model.dynamics.imagine_step(first, action)])[None].detach()
+    for _ in range(150):
+        policy.fit_values(RealSteps(latent, nothing[None], nothing, torch.ones(1, 64) > 0))
+    value = policy.value(first[None]).mean().item()
+    assert value < -0.1 if for_a_task else abs(value) < 0.02
+
+
 @pytest.mark.parametrize("actions", [Box(-1, 1, (2,)), Discrete(2)])
 def test_the_actor_finds_the_action_that_really_paid(actions):
     """The model is untrained and there is no reward head, so only the real transitions can tell."""
