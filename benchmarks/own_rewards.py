@@ -1,4 +1,4 @@
-"""Rewards unlike the built-in ones, by which no default was chosen. Each pays 0 to 1 a step. Walker's come first."""
+"""Rewards unlike the built-in ones. Each pays 0 to 1 a step. Defaults were chosen by `turn` and `sidestep` alone."""
 
 from math import inf
 
