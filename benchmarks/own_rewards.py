@@ -1,4 +1,4 @@
-"""Rewards unlike the built-in ones. Each pays 0 to 1 a step. Defaults were chosen by `turn` and `sidestep` alone."""
+"""Rewards unlike the built-in ones. Each pays 0 to 1 a step. Only `turn` and `sidestep` helped choose defaults."""
 
 from math import inf
 
