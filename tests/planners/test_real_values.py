@@ -59,6 +59,22 @@ def test_a_tasks_values_mark_down_actions_that_the_data_lacks(for_a_task):
     assert value < -0.1 if for_a_task else abs(value) < 0.02
 
 
+def test_an_imagined_reward_counts_four_times_as_much_as_the_critics_promise_of_it():
+    """With γ = ½, a reward of 1 now and a reward of 1 for ever afterwards would otherwise both be worth 1."""
+    model = exploration(action_space=Box(-1, 1, (2,))).agent.model
+
+    def gain(reward, value):
+        def head(latent, context):
+            return torch.full(latent.shape[:-1], reward)
+
+        policy = RealValueActorCritic(model, head, ActorSettings(units=8, discount=0.5, horizon=3))
+        policy._cautious_value = lambda afterstate, context: torch.full((1, *afterstate.shape[:-1]), value)
+        policy._continues = lambda latent: torch.ones(latent.shape[:-1])
+        return policy._imagined_gain(policy.imagine(torch.randn(1, 5, model.latent_size), horizon=2), torch.ones(1, 5))
+
+    assert (gain(1.0, 0.0).item(), gain(0.0, 1.0).item()) == (4 / 2, 1 / 2)  # imagination has half of the weight
+
+
 @pytest.mark.parametrize("actions", [Box(-1, 1, (2,)), Discrete(2)])
 def test_the_actor_finds_the_action_that_really_paid(actions):
     """The model is untrained and there is no reward head, so only the real transitions can tell."""
