@@ -15,8 +15,10 @@ from worldmodel.exploration import distributed, preflight
 from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.episode_log import budget_reached
 from worldmodel.exploration.inheritance import Parent
-from worldmodel.exploration.spec import MIXED_INTO_ACTIONS, prepare, preset_for, resolve
+from worldmodel.exploration.prepare import prepare
+from worldmodel.exploration.spec import preset_for, resolve
 from worldmodel.exploration.train import train
+from worldmodel.exploration.unused_settings import MIXED_INTO_ACTIONS
 from worldmodel.export import minari
 from worldmodel.progress import say, track
 from worldmodel.runs.checkpoints import write_tensors

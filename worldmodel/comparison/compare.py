@@ -21,7 +21,8 @@ from worldmodel.comparison.executors import Job
 from worldmodel.comparison.existing import describe_runs, split_runs
 from worldmodel.comparison.results import RECORD, Comparison, Result, across_environments, describe, file_name, log
 from worldmodel.core.config_types import checked_count
-from worldmodel.exploration.spec import prepare, preset_for
+from worldmodel.exploration.prepare import prepare
+from worldmodel.exploration.spec import preset_for
 from worldmodel.progress import track
 from worldmodel.runs.config import Config
 from worldmodel.runs.context import RunContext

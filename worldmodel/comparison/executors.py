@@ -22,7 +22,8 @@ from worldmodel.api.explore import lead
 from worldmodel.api.run import Run
 from worldmodel.comparison.results import Result
 from worldmodel.evaluation.exploration_stats import exploration_stats
-from worldmodel.exploration.spec import ResolvedConfig, prepare, resolve
+from worldmodel.exploration.prepare import prepare
+from worldmodel.exploration.spec import ResolvedConfig, resolve
 from worldmodel.process import LOW_SPIN
 from worldmodel.progress import be_quiet, say
 from worldmodel.runs.adaptations import names_apart

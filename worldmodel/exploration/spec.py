@@ -1,39 +1,22 @@
 """From what the user asked for to the settings that a run uses. Mistakes are refused before anything is written."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-from planners.registry import EXPLORERS, ExplorerSpec, Learner, choose_learner, find
+from planners.registry import EXPLORERS, ExplorerSpec, choose_learner, find
 from tasks.envs import registry
 from tasks.envs.registry import EnvFactory, Factory
 from tasks.errors import UserError
 from tasks.rewards import base as rewards
 from tasks.rewards.base import Reward, RewardLike
-from tasks.spaces.observations import Spaces
-from worldmodel.exploration import preflight
-from worldmodel.exploration.base import ExplorationSpec
 from worldmodel.exploration.inheritance import Parent
 from worldmodel.exploration.probe import EnvInfo, probe
-from worldmodel.runs.checkpoints import read_tensors
-from worldmodel.runs.config import ADAPTATION_SECTIONS, Config
-from worldmodel.runs.context import env_differences
-from worldmodel.runs.episode_store import BULK
+from worldmodel.exploration.unused_settings import why_unused, why_unused_in
+from worldmodel.runs.config import Config
 from worldmodel.runs.folder import RunFolder
 from worldmodel.runs.presets import default_preset, from_preset, stored_config
 
-_FREE_ON_RESUME = ("steps", "episodes", "stop_at_success", "save.", *ADAPTATION_SECTIONS)
-_NETWORK_SECTIONS = ("model.", "train.", "actor.", "objectives.", "dqn.")
-_FREE_BEFORE_WEIGHTS = (*_NETWORK_SECTIONS, "collect.capacity", "collect.actions_per_update")
-"""What the episodes of a run do not depend on, as long as it has stored no weights."""
-MIXED_INTO_ACTIONS = ("collect.longest_hold", "collect.slowest_servo")
-_OF_AN_RSSM = (
-    *("model.cell", "model.recurrent", "model.stochastic", "model.coder_layers"),
-    *("train.carried", "train.inverse_error_weights", "train.kl_scaling", "adapt.misses"),
-    *("train.reconstruction_weight", "train.prediction_weight", "train.representation_weight", "train.free_nats"),
-)
-_OF_A_BONUS = ("bonus_weight", "dqn.bonus_discount", "tabular.count_scale")
 _TABULAR_PACE = 10
 
 
@@ -110,12 +93,12 @@ def resolve(
     fitted |= {"collect.prefill": 0} if parent or record else {}  # its model already knows what random actions do
     still_open = fitted.keys() & {"steps"} if inherits else fitted.keys()
     config = config.override({name: fitted[name] for name in still_open - given.keys()})
-    reasons = {name: _why_unused(name, config, explorer, learners, images or not found) for name in changed}
+    reasons = {name: why_unused(name, config, explorer, learners, images or not found) for name in changed}
     unused = {name: reason for name, reason in reasons.items() if reason}
     if "toward_weight" in changed and toward is None:
         unused["toward_weight"] = "no reward is given as toward"
     if found:
-        unused |= {name: why for name in changed if (why := _why_unused_in(found.spaces, name, config))}
+        unused |= {name: why for name in changed if (why := why_unused_in(found.spaces, name, config))}
     return ResolvedConfig(preset, config, explorer, kwargs, found, unused, record, parent, steering)
 
 
@@ -136,41 +119,6 @@ def _steering(toward: RewardLike, config: Config, explorer: ExplorerSpec, enviro
             f"toward takes a reward with no goal. Fix one, as with functools.partial({reward.name}, goal=...)."
         )
     return reward
-
-
-def prepare(folder: RunFolder, resolved: ResolvedConfig) -> tuple[ExplorationSpec, dict[str, Any], str]:
-    """Check that the run can start. Returns it, the entries of a new run's manifest, and a description for the user."""
-    resolved.refuse_unused()
-    config, found = resolved.config, resolved.found
-    assert found
-    environment, spaces = found.environment, found.spaces
-    if folder.has_begun():
-        _check_resume(folder, resolved, found)
-        spaces = folder.spaces
-    elif resolved.parent:
-        spaces, spaces.names = copy.copy(resolved.parent.context.folder.spaces), found.spaces.names
-        if spaces.servos and found.spaces.servos:  # a changed arm has its own, but the kind of model must stay
-            spaces.servos = found.spaces.servos
-    inherited = resolved.start_from["steps"] if resolved.start_from else 0
-    done = folder.progress().steps
-    needs = preflight.check_room(found, config, folder, done, len(resolved.explorer.actors), inherited)
-    spec = ExplorationSpec(folder, config, environment, resolved.explorer, spaces, found.can_snapshot, needs.spill)
-    spec = spec._replace(toward=resolved.toward, inherited_steps=inherited, inherits_model=bool(resolved.start_from))
-    entries = {
-        "env": environment.name,
-        "env_kwargs": resolved.env_kwargs,
-        "env_identity": found.identity,
-        "spaces": spaces.describe(),
-        "episode_steps": found.episode_steps,
-        "preset": resolved.preset,
-        "start_from": resolved.start_from,
-        "toward": _about(resolved.toward),
-    }
-    return spec, entries, preflight.summary(environment.name, found, config, needs, done)
-
-
-def _about(reward: Reward | None) -> dict[str, str] | None:
-    return {"name": reward.name, "source": reward.source} if reward else None
 
 
 def _possible_learners(config: Config, explorer: ExplorerSpec) -> set[str]:
@@ -194,41 +142,6 @@ def _fitted(config: Config, learners: set[str], images: bool, episode_steps: int
     return settings
 
 
-def _why_unused_in(spaces: Spaces, name: str, config: Config) -> str | None:
-    if name.endswith(("slowest_servo", "servo_reach")) and not spaces.servos:
-        return "this is no model file of an arm with position servos"
-    if config.model.observes_state(spaces) and name in _OF_AN_RSSM:
-        return "the model's state is the observation itself, unless model.state is latent"
-    return None
-
-
-def _why_unused(name: str, config: Config, explorer: ExplorerSpec, learners: set[str], images: bool) -> str | None:
-    """`model.*` and `train.*` always count, since adapting fits a world model to any explorer's episodes."""
-    section, _, rest = name.partition(".")
-    steps_in_parallel = name == "collect.envs" and config.collect.envs > 1
-    needs_actor = section in ("actor", "objectives") or name in MIXED_INTO_ACTIONS
-    learner = (
-        "imagination" if needs_actor or steps_in_parallel or name in ("collect.prefill", "save.keep_from") else section
-    )
-    if learner in get_args(Learner) and learner not in learners:
-        return f"{config.explorer} explores with the {' or '.join(sorted(learners))} learner"
-    if (
-        (needs_actor and not explorer.actors)
-        or (section == "objectives" and rest.partition(".")[0] not in explorer.objective_sections)
-        or (section == "go_explore" and not config.explorer.startswith("go-explore"))
-    ):
-        return f"the explorer {config.explorer} does not read it"
-    if name in _OF_A_BONUS and not explorer.actors:
-        return f"{config.explorer} has no bonus"
-    if name == "go_explore.robustify_every" and not config.task_weight:
-        return "nothing is imitated unless task_weight is above 0"
-    if name in ("size", "grey", "fit_drawing") and config.obs == "state":
-        return "no image is rendered with --obs state"
-    if name in ("model.cnn_depth", "model.image_waves") and not images:
-        return "the observations hold no image"
-    return None
-
-
 def _check_sense(config: Config, explorer: ExplorerSpec, environment: EnvFactory) -> None:
     if config.task_weight and not explorer.follows_rewards:
         raise UserError(f"The {config.explorer} explorer cannot follow a reward. Use --task-weight with another.")
@@ -248,36 +161,3 @@ def _check_sense(config: Config, explorer: ExplorerSpec, environment: EnvFactory
             f"collect.capacity cannot be {config.collect.capacity}: the replay must hold a sequence of train.length "
             f"steps from each environment, which is {least:,} in all."
         )
-
-
-def _check_resume(folder: RunFolder, resolved: ResolvedConfig, found: EnvInfo) -> None:
-    manifest, has_weights = folder.manifest, folder.progress().steps or folder.kept_steps()
-    free = _FREE_ON_RESUME if has_weights else _FREE_ON_RESUME + _FREE_BEFORE_WEIGHTS
-    pairs = {"env": (manifest["env"], found.environment.name)} | stored_config(manifest).differences(resolved.config)
-    differences = [
-        f"{name} is {there} there and {here} here"
-        for name, (there, here) in pairs.items()
-        if there != here and not name.startswith(free)
-    ]
-    stored, given = manifest["env_kwargs"], resolved.env_kwargs
-    if keys := sorted(key for key in stored | given if stored.get(key, ...) != given.get(key, ...)):
-        differences.append(f"env_kwargs differs in {', '.join(keys)}")  # a value may be a secret
-    if (steered := manifest.get("toward")) != _about(resolved.toward):
-        differences.append(f"toward is {steered['name'] + ', as it was then,' if steered else 'not given'} there")
-    if resolved.parent and (resolved.start_from or {}).get("id") != resolved.parent.context.folder.manifest["id"]:
-        differences.append("it did not start from that run")
-    if found.spaces != folder.spaces:
-        differences.append("the observation or action space differs")
-    if not differences:
-        _check_files(folder)
-        differences = env_differences(folder, found.environment, replay=True)
-    if differences:
-        raise UserError(f"{folder.path} holds another run: {'; '.join(differences)}. Give --out a new folder.")
-
-
-def _check_files(folder: RunFolder) -> None:
-    """Read what resuming needs, so that a damaged file is named before any other is changed."""
-    read_tensors(folder.checkpoint)
-    folder.read_metrics()
-    for _ in folder.episodes().read(without=BULK):
-        pass
