@@ -59,15 +59,17 @@ class _Lines:
         self._label, self._total, self._done = label, total, done
         self._began = time.monotonic()
         self._said: float | None = None
+        self._last = self._began
 
     def __call__(self, amount: int) -> None:
         now, counts = time.monotonic(), f"{self._label}: {amount:,} of {self._total:,}"
         if amount >= self._total > self._done:
             say(f"{counts}, took {timedelta(seconds=round(now - self._began))}")
             self._done = amount
-        elif self._said is None:  # the first piece of work may have included compiling
-            self._said, self._done = now, amount
+        elif self._said is None or self._said < self._last <= now - _LINE_SECONDS:
+            self._said, self._done = now, amount  # the first piece, or a long one after short ones, may have compiled
         elif now - self._said >= _LINE_SECONDS and amount > self._done:
             left = (self._total - amount) * (now - self._said) / (amount - self._done)
             say(f"{counts}, {timedelta(seconds=round(left))} left")
             self._said, self._done = now, amount
+        self._last = now
