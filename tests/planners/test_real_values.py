@@ -138,6 +138,23 @@ def test_a_forecast_far_above_the_data_has_a_warning_unless_the_model_is_precise
     assert warning(0.2, error=0.01) is warning(0.08, error=0.3) is None
 
 
+def test_a_policy_that_goes_where_the_ensemble_disagrees_gets_a_warning_and_a_wider_interval(slider):
+    """A finger has been forecast 775 at a disagreement of 6.4, and earned 64."""
+    task, episodes = slider.adapt("env")._task, list(slider.episodes())
+    whole = encode(slider.model, episodes, [each.rewards[:, None] for each in episodes])
+
+    def outlook(spread):
+        torch.manual_seed(0)
+        return forecast(slider.model, task, whole._replace(spread=spread), whole.starts, 20, None, Trust(0, 3, 0))
+
+    imagined = outlook(1).disagreement
+    gain = outlook(1).expected_return - 20 * whole.rewards.min().item()
+    for ratio, doubt in ((1, 0.2), (1.9, 0.2), (2.1, 0.21), (6, 0.6)):
+        found = outlook(imagined / ratio)
+        assert found.expected_return - found.expected_low == pytest.approx(doubt * gain, rel=1e-3)
+        assert f"disagrees {ratio:.1f} times" in found.warning if ratio > 2 else found.warning is None
+
+
 def test_a_model_that_cannot_predict_gets_real_values(tmp_path):
     run = wm.explore(Slider, out=tmp_path / "run", preset="tiny", steps=1500, noise=6)
     policy = run.adapt("env", adapt={"updates": 2, "reward_updates": 60})

@@ -22,6 +22,12 @@ _BEYOND_THE_DATA = (
     "The forecast lies far above any explored episode, and the model is not precise, so it may be much too high. "
     "Evaluate the policy before you rely on it."
 )
+_UNFAMILIAR = 2.0
+"""Above this `disagreement` a forecast gets a warning, and its interval widens in proportion."""
+_OUTSIDE_THE_DATA = (
+    "In imagination the policy goes where the ensemble disagrees {:.1f} times as much as on explored data, so it may "
+    "rely on the model's errors, and the forecast may be much too high. Evaluate the policy, or explore longer."
+)
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,11 @@ def forecast(
         second = imagined.valued if task.settings.values == "real" and not terminates else imagined.earned
         expected, spread = (imagined.earned + second) / 2, imagined.disagreement / dataset.spread
         floor, ceiling = imagined.bounds
-        margin = abs(second - expected) + (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * (expected - floor)
+        doubt = (_LEAST_DOUBT if trust.precise else _MOST_DOUBT) * max(spread / _UNFAMILIAR, 1)
+        margin = abs(second - expected) + doubt * (expected - floor)
         least, most = max(expected - margin, floor), min(expected + margin, ceiling)
+        if spread > _UNFAMILIAR:
+            warning = warning or _OUTSIDE_THE_DATA.format(spread)
         if expected - best > _FAR_BEYOND * (ceiling - floor) and not trust.precise:
             warning = warning or _BEYOND_THE_DATA
     return Forecast(
