@@ -120,8 +120,9 @@ def forecast_figure(rows):
     figure.savefig(DOCS / "forecast.png", dpi=110)
     too_high = expected - real > 300
     return (
-        f"Over the table's {len(rows)} actors, the forecast is off by **{np.abs(expected - real).mean():.0f}** on "
-        f"average, with a rank correlation of **{stats.spearmanr(expected, real).statistic:.2f}**.\n"
+        f"Over the default explorer's {len(rows)} actors, the forecast is off by "
+        f"**{np.abs(expected - real).mean():.0f}** on average, "
+        f"with a rank correlation of **{stats.spearmanr(expected, real).statistic:.2f}**.\n"
         f"Its interval holds {((low <= real) & (real <= high)).sum()} of the {np.isfinite(low).sum()} returns whose "
         f"rows record it. Forecasts that are over 300 too high: {too_high.sum()}, of which "
         f"{warned[too_high].sum():.0f} came with a warning. Warnings in all: "
